@@ -1,0 +1,1 @@
+"""An HTTP inference service for tensor pipelines and ONNX models."""
