@@ -1,0 +1,1 @@
+"""The ops, a file for each family. The registry imports every file here."""

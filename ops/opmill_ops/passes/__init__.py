@@ -1,0 +1,1 @@
+"""Rewrites that make a Graph faster and leave its answers alone."""
