@@ -89,8 +89,12 @@ class Settings(BaseSettings):
 
     max_body_bytes: Bytes = 512 << 20
     """A request's body, also when chunked and after decompression. Not for ONNX uploads."""
-    max_json_depth: PositiveInt = 64
+    max_reply_bytes: Bytes = 2 << 30
+    """A reply's body."""
+    max_json_depth: PositiveInt = Field(default=64, le=200)
     """Nesting of arrays and objects in a JSON body."""
+    max_json_values: PositiveInt = 2_000_000
+    """Values in a JSON body, other than tensors' numbers."""
     max_rank: PositiveInt = Limits.max_rank
     """Dimensions of a tensor."""
     max_steps: PositiveInt = Limits.max_steps
@@ -104,7 +108,7 @@ class Settings(BaseSettings):
     max_model_files: PositiveInt = 4096
     """Files in one upload."""
     max_store_bytes: Bytes = 256 << 30
-    """All versions of all models, with the uploads under way."""
+    """All versions of all models."""
     max_run_bytes: Bytes = Limits.max_run_bytes
     """Memory for one run."""
     max_run_seconds: PositiveFloat = 120
