@@ -89,12 +89,14 @@ class Settings(BaseSettings):
 
     max_body_bytes: Bytes = 512 << 20
     """A request's body, also when chunked and after decompression. Not for ONNX uploads."""
+    max_body_idle_seconds: PositiveFloat = 60
+    """How long a request's body may pause."""
     max_reply_bytes: Bytes = 2 << 30
     """A reply's body."""
     max_json_depth: PositiveInt = Field(default=64, le=200)
     """Nesting of arrays and objects in a JSON body."""
     max_json_values: PositiveInt = 2_000_000
-    """Values in a JSON body, other than tensors' numbers."""
+    """Values of a JSON body outside its long tensors."""
     max_rank: PositiveInt = Limits.max_rank
     """Dimensions of a tensor."""
     max_steps: PositiveInt = Limits.max_steps
