@@ -14,7 +14,6 @@ from opmill.codec.array_text import ArrayText
 from opmill_ops.dtypes import DTYPES
 from opmill_ops.errors import LimitExceeded, OpmillError, Unreadable
 
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
 READERS = [False, True] if array_text.HAS_SIMD else [False]
 
 ELEMENTS = [
@@ -51,7 +50,7 @@ def outcome(read):
 
 
 @pytest.mark.parametrize("simd", READERS)
-@seeded
+@settings(max_examples=300)
 @given(
     text=array_texts(),
     dtype=st.sampled_from(["float32", "float64", "bfloat16", "int64", "uint64", "int8", "bool"]),
@@ -85,7 +84,7 @@ def plain(value):
     return [plain(item) for item in value] if isinstance(value, list) else value
 
 
-@seeded
+@settings(max_examples=300)
 @given(st.dictionaries(WORDS, DOCUMENTS, max_size=3), st.integers(2, 12))
 def test_lifting_long_values_changes_no_document(value, long_bytes):
     with patch.object(document, "LONG_BYTES", long_bytes):

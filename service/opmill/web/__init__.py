@@ -1,0 +1,1 @@
+"""What every route stands on: bodies, replies, errors, access and observation."""

@@ -1,0 +1,128 @@
+"""Errors as replies: RFC 9457 problems, or on /v2 what the Open Inference Protocol expects."""
+
+import logging
+from http import HTTPStatus
+from typing import Any
+
+import orjson
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import iter_route_contexts
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Scope
+
+from opmill import logs
+from opmill.faults import Conflict, EngineFault, Overloaded, Unavailable
+from opmill.validation import explain
+from opmill_ops.errors import (
+    DeadlineExceeded,
+    Invalid,
+    LimitExceeded,
+    NotFound,
+    OpmillError,
+    Unreadable,
+    quote,
+    suggest,
+)
+
+logger = logging.getLogger(__name__)
+
+PROBLEM_JSON = "application/problem+json"
+CLIENT_LEFT = 499  # nginx's status for it; only metrics and logs see it
+
+
+class Unauthorized(OpmillError):
+    code = "unauthorized"
+
+
+class Forbidden(OpmillError):
+    code = "forbidden"
+
+
+class WrongMethod(OpmillError):
+    code = "method_not_allowed"
+
+
+STATUSES: dict[type, int] = {
+    Unreadable: 400,
+    Unauthorized: 401,
+    Forbidden: 403,
+    NotFound: 404,
+    WrongMethod: 405,
+    Conflict: 409,
+    LimitExceeded: 413,
+    Invalid: 422,
+    Overloaded: 429,
+    OpmillError: 500,
+    Unavailable: 503,
+    DeadlineExceeded: 504,
+}
+HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
+HANDLED = (OpmillError, HTTPException, RequestValidationError, ClientDisconnect, MemoryError)
+
+
+def problem(error: OpmillError) -> dict[str, Any]:
+    status = next(STATUSES[kind] for kind in type(error).__mro__ if kind in STATUSES)
+    if status == 500:
+        logger.error("%s", error.detail)
+    standard = {
+        "type": "about:blank",
+        "title": HTTPStatus(status).phrase,
+        "status": status,
+        "code": error.code,
+        "detail": error.detail,
+    }
+    return standard | error.fields | standard | {"request_id": logs.request_id.get()}
+
+
+def error_response(error: OpmillError, scope: Scope) -> Response:
+    body = problem(error)
+    status, media_type = body["status"], PROBLEM_JSON
+    if route_path(scope).split("/")[1:2] == ["v2"]:
+        body, media_type = {"error": error.detail}, "application/json"
+    return Response(orjson.dumps(body, default=str), status, HEADERS.get(status), media_type)
+
+
+def internal_error() -> OpmillError:
+    return EngineFault("opmill failed. Its log has the cause, under this request's id.")
+
+
+def route_path(scope: Scope) -> str:
+    """The path that routes match: without the prefix under which a proxy mounts the service."""
+    path: str = scope["path"]
+    root: str = scope.get("root_path", "")
+    return path[len(root) :] if root and path.startswith(root + "/") else path
+
+
+async def handle(request: Request, error: Exception) -> Response:
+    """The reply to any of HANDLED."""
+    match error:
+        case OpmillError():
+            return error_response(error, request.scope)
+        case ClientDisconnect():
+            return Response(status_code=CLIENT_LEFT)
+        case RequestValidationError():
+            return error_response(explain(error.errors()), request.scope)
+        case MemoryError():
+            detail = "The server ran out of memory for this request. Send or ask for less."
+            return error_response(LimitExceeded(detail, "out_of_memory"), request.scope)
+        case _:
+            return _no_route(request)
+
+
+def _no_route(request: Request) -> Response:
+    path, routes = route_path(request.scope), list(iter_route_contexts(request.app.routes))
+    methods = {m for r in routes if r.path_regex.match(path) for m in r.methods or ()}
+    if not methods:
+        hint = suggest(path, (route.path_format or "" for route in routes)) or " See /docs."
+        error = NotFound(f"Nothing is at {quote(path)}.{hint}", "unknown_path")
+        return error_response(error, request.scope)
+    allowed = ", ".join(sorted(methods))
+    response = error_response(WrongMethod(f"{quote(path)} takes {allowed}."), request.scope)
+    response.headers["Allow"] = allowed
+    return response
