@@ -137,8 +137,9 @@ async def _answer(request: Request, decoded: Decoded, started: float) -> Respons
     text, timing = await context.offload(size, encode)
     context.metrics.observe_run(decoded.run.model, timing, result.batch_size)
     if "fastapi.telemetry" in request.scope:
-        facts = timing | {"model": decoded.run.model or "", "batch_size": result.batch_size}
-        get_current_span().set_attributes({f"opmill.{key}": facts[key] for key in facts})
+        span = get_current_span()
+        span.set_attributes({f"opmill.{phase}": ms for phase, ms in timing.items()})
+        span.set_attribute("opmill.batch_size", result.batch_size)
     return Timed(text, timing)
 
 

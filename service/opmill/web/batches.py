@@ -1,6 +1,6 @@
-"""Many runs in one request. At each stage, a run that fails becomes its error and goes no further."""
+"""Many runs in one request. A run that fails at any stage becomes its error from there on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -54,7 +54,7 @@ async def answer(
 
     finished = _each(fit, runs)
     replies = await context.offload(
-        size, _each, lambda item: encode_result(*item, started), finished
+        size, _each, lambda item: encode_result(item[0], item[1], started), finished
     )
     timing = {"decode_ms": decode_ms, "queue_ms": 0.0, "compile_ms": 0.0, "execute_ms": 0.0}
     for item, reply in zip(finished, replies, strict=True):
@@ -67,7 +67,7 @@ async def answer(
     return Timed(orjson.dumps({"results": listed, "timing": timing}, str), timing)
 
 
-def _each(stage: Callable[[In], Out], items: list[In | OpmillError]) -> list[Out | OpmillError]:
+def _each(stage: Callable[[In], Out], items: Sequence[In | OpmillError]) -> list[Out | OpmillError]:
     def attempt(item: In | OpmillError) -> Out | OpmillError:
         try:
             return item if isinstance(item, OpmillError) else stage(item)

@@ -52,8 +52,8 @@ class Observer:
             self._record(scope, status, perf_counter() - started)
 
     def _identify(self, scope: Scope) -> bytes:
-        value: bytes
-        for name, value in scope["headers"]:
+        headers: list[tuple[bytes, bytes]] = scope["headers"]
+        for name, value in headers:
             if name == b"x-request-id" and _REQUEST_ID.fullmatch(value):
                 return value
         return b"%024x" % next(self._numbers)

@@ -40,7 +40,7 @@ class Timed(Response):
 
 
 class Lines(Response):
-    """NDJSON. An error before the first line is an ordinary error reply, and later the last line."""
+    """NDJSON. An error before the first line is an error reply, and a later one the last line."""
 
     media_type = NDJSON
 

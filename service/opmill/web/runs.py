@@ -30,12 +30,13 @@ def decode_run(spec: Run, model: ModelInfo | None, limits: Limits) -> RunRequest
     run = RunRequest(
         _decode_inputs(spec, model.inputs if model else {}, limits),
         outputs=spec.outputs,
-        gradients=spec.gradients and Gradients(spec.gradients.of, tuple(spec.gradients.wrt)),
         device=spec.device,
         seed=spec.seed,
         timeout_ms=spec.timeout_ms,
         profile=spec.profile,
     )
+    if spec.gradients:
+        run.gradients = Gradients(spec.gradients.of, tuple(spec.gradients.wrt))
     if model:
         run.model, run.version = model.name, model.version
     elif isinstance(spec, PipelineRun):
