@@ -1,0 +1,3 @@
+from opmill.cli import main
+
+main()

@@ -1,0 +1,99 @@
+"""From a stored version's files to a model that can run."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from opmill.engine.messages import Declared
+from opmill.engine.wire import Description
+from opmill.store.catalog import Revision, folder_stamp, reading
+from opmill.store.manifest import PIPELINE_FILE, Reference, read_manifest
+from opmill.store.pipelines import read_pipeline
+from opmill_ops.device import total_memory
+from opmill_ops.errors import Invalid, OpmillError
+from opmill_ops.graph import Graph, Port
+from opmill_ops.model import Model, prepare
+from opmill_ops.onnx.importer import import_onnx
+from opmill_ops.options import ModelOptions
+from opmill_ops.pipeline import build_pipeline
+from opmill_ops.runner import Runner
+
+
+@dataclass(eq=False)
+class Loaded:
+    revision: Revision
+    model: Model
+    description: Description
+    nbytes: int
+    """Its own weights, without those of the models that it calls."""
+    needs: Sequence["Loaded"]
+    used: float = field(default_factory=time.monotonic)
+    follows_newest: bool = False
+    """It was the newest version when it was loaded, so nobody asked for it by number."""
+    evicted: bool = False
+
+
+def load(revision: Revision, needs: Sequence[Loaded], runner: Runner) -> Loaded:
+    with reading(revision.name):
+        try:
+            model = _prepare(revision, needs, runner)
+        except (OpmillError, OSError):
+            _check_unchanged(revision)
+            raise
+        _check_unchanged(revision)
+    graph = model.graph
+    description = Description(_declare(graph.inputs), _declare(graph.outputs), model.describe())
+    called = sum(need.model.graph.nbytes for need in set(needs))
+    return Loaded(revision, model, description, max(0, graph.nbytes - called), needs)
+
+
+def finder(calls: Sequence[Reference], models: Sequence[Loaded]) -> Callable[..., Graph]:
+    """The `models` argument of `build_pipeline`."""
+    by_call: Mapping[tuple[str, int | None], Loaded] = dict(zip(calls, models, strict=True))
+
+    def find(name: str, version: int | None) -> Graph:
+        if (name, version) not in by_call:
+            raise Invalid("A `model` step's `name` is a string, and its `version` an integer.")
+        return by_call[name, version].model.graph
+
+    return find
+
+
+def available_memory() -> int:
+    """The device's memory, or the container's share of the host's if that is less."""
+    allowed = total_memory()
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            allowed = min(allowed, int(Path("/sys/fs/cgroup", limit).read_text()))
+    return allowed
+
+
+def _prepare(revision: Revision, needs: Sequence[Loaded], runner: Runner) -> Model:
+    manifest = read_manifest(revision.folder)
+    if manifest and revision.version is not None:
+        manifest.verify(revision.folder)
+    if revision.file == PIPELINE_FILE:
+        saved = read_pipeline(revision.folder)
+        graph = build_pipeline(
+            [Port(*port) for port in saved.inputs],
+            saved.steps,
+            saved.outputs,
+            constants=saved.constants,
+            models=finder(revision.calls, needs),
+            limits=runner.limits,
+        )
+    else:
+        graph = import_onnx(revision.folder / revision.file, runner.limits)
+    return prepare(graph, ModelOptions.model_validate(manifest.options if manifest else {}), runner)
+
+
+def _check_unchanged(revision: Revision) -> None:
+    """What was read must be what the key stands for."""
+    if folder_stamp(revision.folder) != revision.stamp:
+        raise FileNotFoundError
+
+
+def _declare(ports: Sequence[Port]) -> dict[str, Declared]:
+    return {p.name: Declared(p.name, p.dtype, p.shape, p.kind, p.optional) for p in ports}
