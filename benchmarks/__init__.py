@@ -1,0 +1,1 @@
+"""opmill beside its peers, in one run, with every answer checked: `python -m benchmarks -h`."""

@@ -1,0 +1,56 @@
+"""opmill's engine as a library, for a worker process."""
+
+import atexit
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from opmill_ops import device as devices
+from opmill_ops.graph import Graph, Port
+from opmill_ops.limits import Limits
+from opmill_ops.model import prepare
+from opmill_ops.onnx.importer import import_onnx
+from opmill_ops.options import ModelOptions
+from opmill_ops.pipeline import build_pipeline
+from opmill_ops.runner import Job, Result, Runner
+from opmill_ops.stepping import run_steps
+from opmill_ops.steps import Step
+from tests.models.cache import ROOT
+from tests.models.zoo import Arrays
+
+
+class Library:
+    def __init__(self, name: str, device: str) -> None:
+        # A folder of its own, since workers compile kernels at the same time.
+        devices.configure(ROOT / "kernels" / name)
+        self._device = devices.resolve_device(device)
+        self._limits = Limits()
+        self._runner = Runner(self._limits)
+        atexit.register(self._runner.close)
+        self.load: Callable[..., Graph] = cache(self._load)
+
+    def _load(self, path: Path, **options: Any) -> Graph:
+        graph = import_onnx(path, self._limits)
+        return prepare(graph, ModelOptions(**options), self._runner).graph
+
+    def pipeline(self, steps: Sequence[Mapping[str, Any]]) -> Graph:
+        """Steps on one input, `x`."""
+        parsed = [Step.model_validate(step) for step in steps]
+        return build_pipeline([Port("x")], parsed, None, limits=self._limits)
+
+    def run(self, graph: Graph, inputs: Arrays) -> Result:
+        return self._runner.run(Job(graph, inputs, self._device))
+
+    def first_output(self, graph: Graph, inputs: Arrays) -> Any:
+        return self.run(graph, inputs).outputs[graph.outputs[0].name]
+
+    def stepped_ms(self, graph: Graph, inputs: Arrays) -> float:
+        """The time of each node on its own, with the values staying on the device."""
+        return sum(step.ms for step in run_steps(Job(graph, inputs, self._device), self._limits))
+
+    def describe(self) -> dict[str, Any]:
+        return {"used": self._device, **devices.describe_device()}
+
+    def release_memory(self) -> None:
+        devices.release_memory()
