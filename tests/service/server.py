@@ -11,8 +11,6 @@ from pathlib import Path
 
 import httpx
 
-SERVE = "from opmill.serve import serve; from opmill.settings import Settings; serve(Settings())"
-
 
 @dataclass
 class Server:
@@ -50,7 +48,7 @@ def running_server(folder, **settings):
     log = folder / "server.log"
     with log.open("ab") as output:
         process = subprocess.Popen(
-            [sys.executable, "-c", SERVE], env=env, stdout=output, stderr=output
+            [sys.executable, "-m", "opmill", "serve"], env=env, stdout=output, stderr=output
         )
     key = {"Authorization": f"Bearer {settings['api_key']}"} if "api_key" in settings else {}
     url = f"http://127.0.0.1:{settings['port']}"

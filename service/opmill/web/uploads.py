@@ -8,7 +8,7 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
-from opmill.engine.facade import Upload
+from opmill.store.upload import Upload
 from opmill.web.body import Body
 from opmill_ops.errors import Invalid, Unreadable
 
