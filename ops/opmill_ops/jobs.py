@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
@@ -52,7 +52,9 @@ class Job:
         for port in self.graph.inputs:
             _check_input(port, self.inputs.get(port.name), limits)
 
-    def start(self, limits: Limits, plans: "Plans | None") -> tuple[Run, dict[str, Value]]:
+    def start(
+        self, limits: Limits, plans: "Plans | None", send: Callable[[HostValue], Value] = to_device
+    ) -> tuple[Run, dict[str, Value]]:
         """A new run, and its inputs on the device."""
         run = Run(limits, self.device == "gpu", plans, self.deadline, lambda: self.cancelled)
         run.check_deadline()
@@ -60,7 +62,7 @@ class Job:
             run.key = mx.random.key(
                 secrets.randbits(64) if self.seed is None else self.seed % 2**64
             )
-        scope = {port.name: to_device(self.inputs.get(port.name)) for port in self.graph.inputs}
+        scope = {port.name: send(self.inputs.get(port.name)) for port in self.graph.inputs}
         run.live_bytes = bytes_in(scope.values())
         run.reserve(0)
         return run, scope

@@ -1,6 +1,5 @@
 """Copy values between NumPy and MLX."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -38,11 +37,6 @@ def array_to_device(array: HostArray) -> mx.array:
         mx.eval(bits)
         return bits
     return mx.array(array, mx_dtype(array.dtype))
-
-
-def stack_to_device(rows: Sequence[HostArray]) -> Value:
-    """Arrays of one shape as one tensor, along a new first axis."""
-    return to_device(np.stack(rows))
 
 
 def to_host(value: Value) -> Any:
