@@ -190,7 +190,7 @@ async def _store_file(engine: Engine, name: str, path: Path) -> None:
             manifest.verify(newest)
             return
     async with engine.stage(name) as upload:
-        for part, file in {None: path, **data}.items():
+        for part, file in [(None, path), *data.items()]:
             upload.begin(part)
             with file.open("rb") as source:
                 while chunk := source.read(1 << 20):

@@ -1,7 +1,7 @@
 """Messages as bytes. All that is waiting goes as one frame, with large arrays in shared memory.
 
-A frame is a header, 64-bit numbers (an offset and size for each block lent, then the offset of
-each block given back), and a pickled list of messages. Both ends are this server's own processes.
+A frame is a header, a pickled list of messages, and 64-bit numbers: an offset and size for each
+block lent, then the offset of each block given back. Both ends are this server's own processes.
 """
 
 import io
@@ -23,7 +23,6 @@ Message: TypeAlias = tuple[int, Any]
 SHARE_FROM_BYTES = 32 << 10
 _HEADER = struct.Struct("=QII")
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_OUT_OF_BAND = bytearray(1)
 
 
 def widen(connection: socket.socket) -> None:
@@ -39,16 +38,20 @@ class _Packer:
         self.lender = lender
         self.blocks: list[int] = []
 
-    def __call__(self, array: HostArray) -> tuple[Any, ...]:
+    def __call__(self, array: HostArray) -> tuple[Any, tuple[Any, ...]]:
         data: object
-        dtype = _DTYPE_NAMES.get(array.dtype, array.dtype)
-        large = array.nbytes >= SHARE_FROM_BYTES
-        if large and self.lender and (offset := self.lender.lend(array)) is not None:
-            self.blocks += (offset, array.nbytes)
-            data = pickle.PickleBuffer(_OUT_OF_BAND)  # the reader puts the block in its place
-        else:
+        if array.nbytes < SHARE_FROM_BYTES:
             data = array.tobytes()
-        return np.ndarray, (array.shape, dtype, data)
+        elif self.lender and (offset := self.lender.lend(array)) is not None:
+            self.blocks += (offset, array.nbytes)
+            data = pickle.PickleBuffer(bytearray())  # the reader puts the block in its place
+        else:
+            data = pickle.PickleBuffer(np.ascontiguousarray(array).view(np.uint8))
+        return np.ndarray, (array.shape, _DTYPE_NAMES.get(array.dtype, array.dtype), data)
+
+
+def _goes_in_the_frame(buffer: pickle.PickleBuffer) -> bool:
+    return buffer.raw().nbytes > 0
 
 
 class Codec:
@@ -58,20 +61,25 @@ class Codec:
         self._lender = Lender(arenas[0]) if arenas else None
         self._borrower = Borrower(arenas[1]) if arenas else None
         self._packer = _Packer(self._lender)
-        self._dispatch_table = {np.ndarray: self._packer}
         self.partial = bytearray()
 
     def encode(self, messages: list[Message]) -> bytes:
         file = io.BytesIO()
-        pickler = pickle.Pickler(file, 5, buffer_callback=lambda _: False)
-        pickler.dispatch_table = self._dispatch_table
-        pickler.dump(messages)
-        lent, self._packer.blocks = self._packer.blocks, []
-        numbers = lent + self._borrower.done() if self._borrower else lent
-        head = _HEADER.pack(file.tell(), len(numbers), len(lent))
-        if numbers:
-            head += struct.pack(f"={len(numbers)}Q", *numbers)
-        return head + file.getbuffer()
+        file.seek(_HEADER.size)
+        pickler = pickle.Pickler(file, 5, buffer_callback=_goes_in_the_frame)
+        pickler.dispatch_table = {np.ndarray: self._packer}
+        lent = self._packer.blocks = []
+        try:
+            pickler.dump(messages)
+        except Exception:
+            self._take_back(lent[::2])
+            raise
+        size = file.tell()
+        if numbers := lent + self._borrower.done() if self._borrower else lent:
+            file.write(struct.pack(f"={len(numbers)}Q", *numbers))
+        file.seek(0)
+        file.write(_HEADER.pack(size, len(numbers), len(lent)))
+        return file.getvalue()
 
     def decode(self, data: bytes | memoryview) -> list[Message]:
         """The messages that `data` completes."""
@@ -80,17 +88,18 @@ class Codec:
         pending += data
         while len(pending) >= _HEADER.size:
             size, count, lent = _HEADER.unpack_from(pending)
-            start = _HEADER.size + 8 * count
-            if len(pending) < start + size:
+            if len(pending) < (end := size + 8 * count):
                 break
-            blocks = self._settle(count, lent) if count else ()
-            messages += pickle.loads(memoryview(pending)[start : start + size], buffers=blocks)
-            del pending[: start + size]
+            blocks: Sequence[HostArray] = ()
+            if count and self._borrower:
+                numbers = struct.unpack_from(f"={count}Q", pending, size)
+                self._take_back(numbers[lent:])
+                blocks = [self._borrower.borrow(*numbers[i : i + 2]) for i in range(0, lent, 2)]
+            messages += pickle.loads(memoryview(pending)[_HEADER.size : size], buffers=blocks)
+            del pending[:end]
         return messages
 
-    def _settle(self, count: int, lent: int) -> list[HostArray]:
-        assert self._lender and self._borrower
-        numbers = struct.unpack_from(f"={count}Q", self.partial, _HEADER.size)
-        for offset in numbers[lent:]:
-            self._lender.take_back(offset)
-        return [self._borrower.borrow(*numbers[i : i + 2]) for i in range(0, lent, 2)]
+    def _take_back(self, offsets: Sequence[int]) -> None:
+        if self._lender:
+            for offset in offsets:
+                self._lender.take_back(offset)

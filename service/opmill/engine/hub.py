@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from opmill.engine.channel import Codec, Message, widen
+from opmill.engine.trouble import as_reply
 
 
 class Peer:
@@ -20,8 +21,13 @@ class Peer:
         self._sending = threading.Lock()
 
     def send(self, messages: list[Message]) -> None:
-        with self._sending, suppress(OSError):  # the next read finds out that it has gone
-            self.connection.sendall(self.codec.encode(messages))
+        try:
+            with self._sending, suppress(OSError):  # the next read finds out that it has gone
+                self.connection.sendall(self.codec.encode(messages))
+        except Exception as error:
+            # Such as no memory for a large reply, which must not cost the others theirs.
+            for message in messages:
+                self.send([message if len(messages) > 1 else (message[0], as_reply(error, "cpu"))])
 
     def close(self) -> None:
         with self._sending:

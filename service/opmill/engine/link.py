@@ -22,6 +22,8 @@ from opmill_ops.errors import OpmillError
 
 _PATIENCE_SECONDS = 60
 _CATCH_UP_SECONDS = 10
+# A last resort, for deaths that the supervisor can't pin on any call.
+_MAX_RESENDS = 25
 
 
 class Call(asyncio.Future[Any]):
@@ -32,6 +34,7 @@ class Call(asyncio.Future[Any]):
     route: str
     body: object
     nbytes: int
+    resent = 0
     timer: asyncio.TimerHandle | None = None
 
     def cancel(self, msg: Any = None) -> bool:
@@ -173,10 +176,11 @@ class Link:
                 self._fail_all("The engine has stopped and does not start again. Try again later.")
             connections[WORK] = await self._connect(WORK, lost)
             self._connections = connections
-            for call in self.calls.values():
-                connections[call.route].send(call.id, call.body)
+            self._resend()
             # Not ready until the calls that the last engine left have had their turn.
-            await _first_of([self._all_done(), lost], _CATCH_UP_SECONDS if self.calls else 0)
+            backlog = asyncio.gather(*self.calls.values(), return_exceptions=True)
+            await _first_of([backlog, lost], _CATCH_UP_SECONDS)
+            del backlog
             if not lost.done():
                 self.ready.set()
             await lost
@@ -186,8 +190,13 @@ class Link:
             for connection in connections.values():
                 connection.transport.abort()
 
-    def _all_done(self) -> asyncio.Future[Any]:
-        return asyncio.gather(*self.calls.values(), return_exceptions=True)
+    def _resend(self) -> None:
+        for call in list(self.calls.values()):
+            call.resent += 1
+            if call.resent > _MAX_RESENDS:
+                self.deliver([(call.id, Unavailable("The engine keeps stopping. Try again later."))])
+            else:
+                self._connections[call.route].send(call.id, call.body)
 
     async def _connect(self, route: str, lost: asyncio.Future[None]) -> _Connection:
         connection = socket.socket(socket.AF_UNIX)

@@ -265,7 +265,8 @@ class Runs(Hub):
         self._pulse.mark([ticket.id for ticket in (*tickets, *flying)])
 
     def _answer(self, ticket: Ticket, reply: object) -> None:
-        if self.tickets.pop(ticket.id, None):
+        if self.tickets.get(ticket.id) is ticket:
+            del self.tickets[ticket.id]
             self._replies.setdefault(ticket.peer, []).append((ticket.id, reply))
         if hasattr(ticket, "built") and ticket.built.retired:
             self.runner.forget(ticket.built.graph)

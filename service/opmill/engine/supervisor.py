@@ -23,6 +23,7 @@ from opmill.store.changes import sweep
 log = logging.getLogger(__name__)
 
 STARTED = "started"
+_START_SECONDS = 120
 _POLL_SECONDS = 0.1
 # Time past a limit in which work that checks its own deadline can stop by itself.
 _GRACE_SECONDS = 2.0
@@ -64,7 +65,7 @@ class Supervisor:
             self._pulse_file = anonymous_file(Pulse.file_size(self._settings))
             stack.callback(os.close, self._pulse_file)
             self._pulses = [Pulse(self._pulse_file, thread) for thread in (RUNS, LOADS)]
-            stack.callback(lambda: self._child and self._child.end())
+            stack.callback(lambda: self._child.end() if self._child else None)
             self._start()
             watcher = threading.Thread(target=self._watch, name="supervisor", daemon=True)
             watcher.start()
@@ -101,7 +102,11 @@ class Supervisor:
                 fds = (work, control, self._pulse_file, theirs.fileno())
                 boot = Boot(self._settings, self.address, self._restarts, self._blame, *fds)
                 self._child = Child(self._target, boot, fds, self.address)
-            outcome = report.readline()
+            ours.settimeout(_START_SECONDS)
+            try:
+                outcome = report.readline()
+            except TimeoutError:
+                outcome = f"it was still not up after {_START_SECONDS} seconds"
         if outcome != f"{STARTED}\n":
             self._child.end()
             reason = outcome.strip() or _cause(self._child.returncode)

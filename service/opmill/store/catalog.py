@@ -12,6 +12,7 @@ from opmill.store.manifest import (
     MANIFEST,
     Damaged,
     Reference,
+    checksum,
     read_manifest,
     short_hash,
 )
@@ -159,7 +160,9 @@ def read_revision(name: str, version: int | None, folder: Path, file: str = MANI
 
 def folder_stamp(folder: Path) -> int:
     files = ((s.st_ino, s.st_size, s.st_mtime_ns) for s in _file_statuses(folder))
-    return short_hash([folder.stat().st_ino, *sorted(files)])
+    # Inodes are reused and some clocks are coarse; the manifest's checksums settle it.
+    manifest = checksum(folder / MANIFEST) if (folder / MANIFEST).exists() else None
+    return short_hash([folder.stat().st_ino, manifest, *sorted(files)])
 
 
 def folder_bytes(folder: Path) -> int:

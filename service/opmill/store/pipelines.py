@@ -74,7 +74,7 @@ def read_pipeline(folder: Path) -> SavedPipeline:
 
     def port(entry: dict[str, Any]) -> Declared:
         shape = None if entry["shape"] is None else tuple(entry["shape"])
-        return Declared(**entry | {"dtype": DTYPES.get(entry["dtype"]), "shape": shape})
+        return Declared(**entry)._replace(dtype=DTYPES.get(entry["dtype"]), shape=shape)
 
     return SavedPipeline(
         inputs=[port(entry) for entry in document["inputs"]],

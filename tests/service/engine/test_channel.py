@@ -59,6 +59,7 @@ def test_blocks_are_reused_only_when_no_view_of_them_is_left(ends):
 def test_a_full_arena_falls_back_to_the_socket(ends):
     near, far = ends
     arrays = [np.full(ARENA // 3, value, np.uint8) for value in range(5)]
+    arrays.append(np.arange(ARENA // 3).astype(np.uint8)[::-1])
     [(_, received)] = far.decode(near.encode([(1, arrays)]))
     np.testing.assert_array_equal(received, arrays)
 
