@@ -1,0 +1,154 @@
+"""ONNX's linear quantization: `real = (code - zero_point) * scale`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal, TypeAlias
+
+import ml_dtypes
+from numpy.lib.array_utils import normalize_axis_index
+
+from opmill_ops.backend import mx
+from opmill_ops.dtypes import DTYPES, FLOATS, NARROW_FLOATS, NARROW_INTEGERS, DType
+from opmill_ops.errors import Invalid
+from opmill_ops.op import op
+from opmill_ops.params import Anything, DTypeAttr, Size, Takes
+from opmill_ops.values import Narrow, Value, dtype_of, mx_dtype, type_name, typed
+
+BYTES = ("int8", "uint8")
+_INTEGER_CODES = (*BYTES, "int16", "uint16", *NARROW_INTEGERS)
+_CODES = _INTEGER_CODES + tuple(name for name in NARROW_FLOATS if name != "float8_e8m0fnu")
+_SCALES = (*FLOATS, "float8_e8m0fnu")
+
+Byte: TypeAlias = Annotated[mx.array, Takes(BYTES)]
+Float32: TypeAlias = Annotated[mx.array, Takes(("float32",))]
+# ONNX writes 0 for a dtype that is left to the inputs.
+OptionalDType: TypeAlias = Literal[0] | DTypeAttr
+
+
+def quantize_values(
+    x: mx.array, scale: mx.array, zero_point: mx.array | None, dtype: DType
+) -> mx.array:
+    """Integer codes: ties go to even, and NaN to the lowest. The parameters broadcast."""
+    codes = mx.round((x / scale).astype(mx.float32))
+    if zero_point is not None:
+        codes = codes + zero_point.astype(mx.float32)
+    bounds = ml_dtypes.iinfo(dtype)
+    codes = mx.where(codes > bounds.min, mx.minimum(codes, bounds.max), bounds.min)
+    return codes.astype(mx_dtype(dtype))
+
+
+def dequantize_values(codes: mx.array, scale: mx.array, zero_point: mx.array | None) -> mx.array:
+    """The real values, in float32. The parameters broadcast."""
+    return centred(codes, zero_point) * scale.astype(mx.float32)
+
+
+def centred(codes: mx.array, zero_point: mx.array | None) -> mx.array:
+    """The codes less their zero point, in float32."""
+    values = codes.astype(mx.float32)
+    return values if zero_point is None else values - zero_point.astype(mx.float32)
+
+
+def calibrate(low: mx.array, high: mx.array, dtype: DType) -> tuple[mx.array, mx.array]:
+    """The scale and zero point with which the codes span `low` to `high`, widened to hold 0."""
+    bounds = ml_dtypes.iinfo(dtype)
+    low, high = mx.minimum(low, 0), mx.maximum(high, 0)
+    scale = mx.where(high == low, 1, (high - low) / (bounds.max - bounds.min))
+    return scale, quantize_values(-low, scale, mx.array(bounds.min), dtype)
+
+
+def spread(parameter: mx.array, shape: Sequence[int], axis: int, block_size: int = 0) -> mx.array:
+    """A scale or zero point for a tensor, an axis or blocks, made to broadcast to `shape`."""
+    if parameter.size == 1:
+        # MLX would write a bare scalar into a fused kernel's source, to seven digits only.
+        return parameter[None].reshape(())
+    axis = normalize_axis_index(axis, len(shape))
+    length = shape[axis]
+    blocks = -(-length // (block_size or 1))
+    expected = (*shape[:axis], blocks, *shape[axis + 1 :]) if block_size else (length,)
+    if parameter.shape != expected:
+        raise Invalid(
+            f"The scale and zero point must be scalars or have shape {list(expected)}, "
+            f"not {list(parameter.shape)}.",
+            "invalid_shape",
+        )
+    if not block_size:
+        return parameter.reshape(length, *[1] * (len(shape) - axis - 1))
+    repeated = mx.repeat(parameter, min(block_size, length), axis)
+    return repeated[(slice(None),) * axis + (slice(length),)]
+
+
+def elements_of(value: Value, name: str, dtypes: Sequence[str]) -> tuple[mx.array, DType]:
+    """The elements and dtype of a tensor that may be narrow."""
+    if type_name(value) not in dtypes or not isinstance(value, mx.array | Narrow):
+        detail = f"'{name}' must be one of {', '.join(dtypes)}, not {type_name(value)}."
+        raise Invalid(detail, "wrong_dtype")
+    return value.values if isinstance(value, Narrow) else value, dtype_of(value)
+
+
+def _float_dtype(chosen: OptionalDType, default: DType) -> mx.Dtype:
+    if chosen != 0 and chosen.name not in FLOATS:
+        raise Invalid(f"The arithmetic needs a float dtype, not {chosen}.", "invalid_attribute")
+    dtype = default if chosen == 0 else chosen
+    return mx_dtype(dtype) if dtype.name in FLOATS else mx.float32
+
+
+@op("QuantizeLinear", "com.microsoft.QuantizeLinear", differentiable=False)
+def quantize_linear(
+    x: Anything,
+    scale: Anything,
+    zero_point: Anything = None,
+    /,
+    *,
+    axis: int = 1,
+    block_size: Size = 0,
+    output_dtype: OptionalDType = 0,
+    precision: OptionalDType = 0,
+    saturate: bool = True,
+) -> Value:
+    """Round `x / scale + zero_point` to the zero point's dtype, as plain codes."""
+    values, _ = elements_of(x, "x", (*FLOATS, "int32"))
+    scales, scale_dtype = elements_of(scale, "scale", (*_SCALES, "int32"))
+    zero, dtype = None, DTYPES["uint8"] if output_dtype == 0 else output_dtype
+    if dtype.name not in _CODES:
+        raise Invalid(f"output_dtype must be one of {', '.join(_CODES)}.", "invalid_attribute")
+    if zero_point is not None:
+        allowed = _CODES if output_dtype == 0 else [dtype.name]
+        zero, dtype = elements_of(zero_point, "zero_point", allowed)
+        zero = spread(zero, values.shape, axis, block_size)
+    working = _float_dtype(precision, scale_dtype)
+    scales = spread(scales.astype(working), values.shape, axis, block_size)
+    values = values.astype(working)
+    if dtype.name in _INTEGER_CODES:
+        return typed(quantize_values(values, scales, zero, dtype), dtype)
+    ratio = (values / scales).astype(mx.float32)
+    return CAST(ratio if zero is None else ratio + zero, dtype, saturate=saturate)
+
+
+@op("DequantizeLinear", "com.microsoft.DequantizeLinear", differentiable=False)
+def dequantize_linear(
+    x: Anything,
+    scale: Anything,
+    zero_point: Anything = None,
+    /,
+    *,
+    axis: int = 1,
+    block_size: Size = 0,
+    output_dtype: OptionalDType = 0,
+) -> mx.array:
+    """Turn plain codes into `(x - zero_point) * scale`."""
+    codes, dtype = elements_of(x, "x", (*_CODES, "int32"))
+    scales, scale_dtype = elements_of(scale, "scale", _SCALES)
+    zero = None
+    if zero_point is not None:
+        zero, _ = elements_of(zero_point, "zero_point", [dtype.name])
+        zero = spread(zero, codes.shape, axis, block_size)
+    values = dequantize_values(codes, spread(scales, codes.shape, axis, block_size), zero)
+    return values.astype(_float_dtype(output_dtype, scale_dtype))
+
+
+@op("DynamicQuantizeLinear", results=3, differentiable=False)
+def dynamic_quantize_linear(x: Float32, /) -> tuple[mx.array, mx.array, mx.array]:
+    """Give uint8 codes, a scale and a zero point that span the tensor's own range."""
+    dtype = DTYPES["uint8"]
+    sample = x if x.size else mx.array(0.0)
+    scale, zero_point = calibrate(sample.min(), sample.max(), dtype)
+    return quantize_values(x, scale, zero_point, dtype), scale, zero_point
