@@ -5,6 +5,7 @@ from typing import Any
 
 import litserve
 import numpy as np
+from fastapi import Request
 
 from benchmarks.bodies import read_tensor, write_tensor
 from benchmarks.networks import Network
@@ -25,7 +26,8 @@ class NetworkAPI(litserve.LitAPI):
         for size in range(1, self.max_batch_size + 1):
             self.forward(self.network.inputs(size))
 
-    def decode_request(self, request: Any) -> Arrays:
+    def decode_request(self, request: Request) -> Arrays:
+        # LitServe takes this annotation to mean parsed JSON, with no validation.
         return {name: read_tensor(tensor) for name, tensor in request["inputs"].items()}
 
     def batch(self, inputs: list[Arrays]) -> Arrays:
