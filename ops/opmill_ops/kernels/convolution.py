@@ -197,7 +197,7 @@ def causal_conv(
     dilation: Positive = 1,
     activation: Literal["none", "silu", "swish"] = "none",
 ) -> tuple[mx.array, mx.array]:
-    """Convolve each channel of `x` [batch, channels, time] with its past, and give the next state."""
+    """Convolve each channel of `x` [batch, channels, time] over its past; give the new state."""
     if x.ndim != 3 or weight.ndim != 3 or weight.shape[:2] != (x.shape[1], 1) or not weight.size:
         raise Invalid("causal_conv takes shapes [B, C, L] and [C, 1, K].", "invalid_shape")
     batch, channels, length = x.shape

@@ -42,8 +42,8 @@ def gemm(
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
-    transA: bool = False,
-    transB: bool = False,
+    transA: int = 0,
+    transB: int = 0,
 ) -> mx.array:
     """Compute `alpha * a @ b + beta * c` for a matrix `b`. Either factor may be transposed."""
     if a.ndim == 0 or b.ndim != 2:
@@ -69,15 +69,15 @@ def gemm_6(
     *,
     alpha: float,
     beta: float,
-    transA: bool,
-    transB: bool,
+    transA: int,
+    transB: int,
     broadcast: bool,
 ) -> mx.array:
     """Without `broadcast`, `c` has the product's shape, so broadcasting it changes nothing."""
     return gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
 
 
-def _transposed(x: mx.array, wanted: bool) -> mx.array:
+def _transposed(x: mx.array, wanted: int) -> mx.array:
     return x.swapaxes(-1, -2) if wanted and x.ndim > 1 else x
 
 
@@ -98,10 +98,10 @@ def fused_matmul(
     /,
     *,
     alpha: float = 1.0,
-    transA: bool = False,
-    transB: bool = False,
-    transBatchA: bool = False,
-    transBatchB: bool = False,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
 ) -> mx.array:
     """A scaled matmul. `transBatch` says that an operand's rows come before its batch axes."""
     a = _transposed(mx.moveaxis(a, 0, -2) if transBatchA and a.ndim > 2 else a, transA)
@@ -118,7 +118,7 @@ def grouped_matmul(
     bias: Float | None = None,
     /,
     *,
-    transB: bool = False,
+    transB: int = 0,
 ) -> mx.array:
     """Multiply each row of `x` by the matrices that its `group_indices` pick from `weights`."""
     weights = _transposed(weights, transB)
