@@ -13,6 +13,7 @@ from opmill_ops.backend import mx
 from opmill_ops.graph import Node
 from opmill_ops.trace import Trace
 from opmill_ops.values import Value, arrays_in, assemble, layout_of, map_arrays
+from opmill_ops.views import reshaped
 
 # Each size is a plan of its own, so there are few.
 BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -59,7 +60,7 @@ def apply_to_rows(node: Node, values: dict[str, Any], trace: Trace, apply: Apply
 
 
 def _split(array: mx.array, size: int) -> mx.array:
-    return array.reshape(size, array.shape[0] // size, *array.shape[1:])
+    return reshaped(array, (size, array.shape[0] // size, *array.shape[1:]))
 
 
 def _merge(node: Node, values: dict[str, Any], size: int) -> dict[str, Any] | None:
@@ -85,8 +86,9 @@ def _merge(node: Node, values: dict[str, Any], size: int) -> dict[str, Any] | No
     for name, shape in zip(by_row, shapes, strict=True):
         array = stacked(values[name], size)
         assert isinstance(array, mx.array)
-        array = mx.broadcast_to(array, (size, length, *shape[1:]))
-        merged[name] = array.reshape(size * length, *shape[1:])
+        if shape[0] != length:
+            array = mx.broadcast_to(array, (size, length, *shape[1:]))
+        merged[name] = reshaped(array, (size * length, *shape[1:]))
     return merged
 
 

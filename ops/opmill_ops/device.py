@@ -28,6 +28,11 @@ def configure(cache_dir: Path) -> None:
     kernels = cache_dir / f"kernels-{mx.__version__}"  # type: ignore[attr-defined]
     # MLX runs what it finds there, so nobody else may write to it.
     kernels.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # An entry's source is written last. Without it, the writer was killed halfway.
+    for binary in kernels.rglob("*.ptx"):
+        source = binary.with_suffix(".cu")
+        if not (source.exists() and source.stat().st_size):
+            binary.unlink(missing_ok=True)
     for variable in ("MLX_PTX_CACHE_DIR", "MLX_CPU_CACHE_DIR"):
         os.environ.setdefault(variable, str(kernels))
     mx.set_cache_limit(int(total_memory() * CACHE_SHARE_OF_MEMORY))

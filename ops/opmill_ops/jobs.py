@@ -56,7 +56,9 @@ class Job:
         self, limits: Limits, plans: "Plans | None", send: Callable[[HostValue], Value] = to_device
     ) -> tuple[Run, dict[str, Value]]:
         """A new run, and its inputs on the device."""
-        run = Run(limits, self.device == "gpu", plans, self.deadline, lambda: self.cancelled)
+        run = Run(
+            limits, self.device == "gpu", plans, self.graph, self.deadline, lambda: self.cancelled
+        )
         run.check_deadline()
         if self.graph.is_random:
             run.key = mx.random.key(

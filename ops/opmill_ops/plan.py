@@ -138,7 +138,7 @@ class Plans:
         inputs = tuple(
             [(n, layout_of(v), _contents(v) if n in known else None) for n, v in scope.items()]
         )
-        key = (graph, start, run.on_gpu, run.batch_size, run.key is None, inputs)
+        key = (run.root, graph, start, run.on_gpu, run.batch_size, inputs)
         if plan := self._plans.get(key):
             self._plans.move_to_end(key)
             self.stats.hits += 1
@@ -160,12 +160,10 @@ class Plans:
             _remember(self._sightings, key, plan.stop > start, self._capacity * SIGHTINGS_PER_PLAN)
         return plan.stop
 
-    def forget(self, graphs: set[Graph]) -> None:
-        """Drop all that would keep any of these graphs alive."""
-        roots = {key[0] for key in (*self._plans, *self._sightings)}
-        doomed = {root for root in roots if not graphs.isdisjoint(root.walk())}
+    def forget(self, root: Graph) -> None:
+        """Drop what the jobs of this graph left."""
         for cache in (self._plans, self._sightings):
-            for key in [key for key in cache if key[0] in doomed]:
+            for key in [key for key in cache if key[0] is root]:
                 del cache[key]
         self.stats.size = len(self._plans)
 

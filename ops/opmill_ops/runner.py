@@ -71,10 +71,9 @@ class Runner:
         return max(1, self.limits.max_run_bytes // max(1, history.peak_bytes)) if history else 1
 
     def forget(self, graph: Graph) -> None:
-        """Drop the plans of a graph, and of the graphs that call it."""
-        graphs = set(graph.walk())
-        self._plans.forget(graphs)
-        for key in [key for key in self._history if not graphs.isdisjoint(key[0].walk())]:
+        """Drop the plans that the jobs of this graph left."""
+        self._plans.forget(graph)
+        for key in [key for key in self._history if key[0] is graph]:
             del self._history[key]
 
     def close(self) -> None:
@@ -112,7 +111,7 @@ class Runner:
     def _start_batch(self, jobs: list[Job], history: _History, launch: Launch) -> bool:
         """False if these jobs can't share a plan. The history then says what to try next."""
         graph, inputs = jobs[0].graph, jobs[0].inputs
-        run = Run(self.limits, jobs[0].device == "gpu", batch_size=len(jobs))
+        run = Run(self.limits, jobs[0].device == "gpu", root=graph, batch_size=len(jobs))
         scope: dict[str, Any] = {
             port.name: launch.staging(jobs[0]).send_stacked([job.inputs[port.name] for job in jobs])  # type: ignore[misc]
             if port.name in inputs

@@ -54,6 +54,8 @@ class Run:
     on_gpu: bool
     # Without plans, subgraphs are interpreted.
     plans: "Plans | None" = None
+    # The job's graph, to which the plans of its subgraphs belong too.
+    root: object = None
     deadline: float = math.inf
     is_cancelled: Callable[[], bool] = bool
     batch_size: int = 1
