@@ -27,11 +27,11 @@ def validate(model: type[ModelT], value: Any) -> ModelT:
             detail = f"The request has {error.error_count():,} wrong or unknown fields. See /docs."
             raise Invalid(detail, "invalid_request") from None
         faults = error.errors(include_url=False, include_context=False, include_input=False)
-        raise explain(faults, _field_names(model)) from None
+        raise _explain(faults, _field_names(model)) from None
     return validated
 
 
-def explain(faults: Iterable[Mapping[str, Any]], known_fields: Iterable[str] = ()) -> Invalid:
+def _explain(faults: Iterable[Mapping[str, Any]], known_fields: Iterable[str]) -> Invalid:
     """One error for pydantic's list. Unknown fields lead, as they often explain missing ones."""
     worst = sorted(faults, key=lambda fault: fault["type"] != "extra_forbidden")[:_MOST_REPORTED]
     sentences = [_sentence(fault, known_fields) for fault in worst]

@@ -40,33 +40,29 @@ class ArrayText:
 
     def read(self, dtype: DType) -> tuple[HostArray, tuple[int, ...]]:
         """The elements in row-major order, and their shape."""
-        is_nested = self.body.find(b"[", self.start + 1, self.end) >= 0
         parser = Parser() if HAS_SIMD else None
         parts, outline, depth = [], [], 1
         for piece in self._pieces():
-            opening = b"[" * depth
-            if is_nested:
-                outline.append(bytes(piece).translate(None, _NOT_PUNCTUATION))
-                depth += outline[-1].count(b"[") - outline[-1].count(b"]")
+            opening, marks = b"[" * depth, b""
+            if b"[" in piece or b"]" in piece:
+                marks = piece.translate(None, _NOT_PUNCTUATION)
+                depth += marks.count(b"[") - marks.count(b"]")
             if depth > syntax.DEEPEST:
                 raise syntax.too_deep()
             if depth < 1:
                 raise _malformed()
             parts.append(_read_piece(b"".join((opening, piece, b"]" * depth)), dtype, parser))
+            outline.append(marks or b"," * (parts[-1].size - 1))
         flat = np.concatenate(parts)
-        if is_nested:
-            return flat, _shape_of(b"[%b]" % b",".join(outline), flat.size)
-        if len(parts) > 1 and not all(part.size for part in parts):
-            raise _malformed()
-        return flat, flat.shape
+        return flat, _shape_of(b"[%b]" % b",".join(outline), flat.size)
 
-    def _pieces(self) -> Iterator[memoryview]:
+    def _pieces(self) -> Iterator[bytes]:
         """What lies inside the outer brackets, cut at commas."""
         start, end = self.start + 1, self.end - 1
         while (comma := self.body.find(b",", start + PIECE_BYTES, end)) >= 0:
-            yield memoryview(self.body)[start:comma]
+            yield self.body[start:comma]
             start = comma + 1
-        yield memoryview(self.body)[start:end]
+        yield self.body[start:end]
 
 
 def _read_piece(text: bytes, dtype: DType, parser: "Parser | None") -> HostArray:

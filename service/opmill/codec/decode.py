@@ -11,13 +11,13 @@ from pydantic import Field, NonNegativeInt, WithJsonSchema, model_validator
 
 from opmill.codec import elements
 from opmill.codec.array_text import ArrayText
+from opmill.codec.elements import FLOAT32
 from opmill.validation import Schema, validate
 from opmill_ops.dtypes import DTYPES, NARROW_FLOATS, NARROW_INTEGERS, DType, parse_dtype
 from opmill_ops.errors import Invalid, OpmillError
 from opmill_ops.limits import Limits
 from opmill_ops.tensors import HostArray, HostTensor, HostValue, Quantized
 
-FLOAT32 = DTYPES["float32"]
 _DEFAULT_LIMITS = Limits()
 _MAX_ELEMENTS = 2**31 - 1
 _MAX_BARE_SEQUENCE_BYTES = 4 << 20  # such a one is parsed in one piece

@@ -17,6 +17,7 @@ LONG_BYTES = 1 << 12
 _VALUE_START = re.compile(rb'\s*(?:(\[)[\s\[]*+[^\s\[\]{]|")')
 # The key of the object that stands in for a long value. A client can't guess it.
 _STAND_IN = secrets.token_hex(8)
+_OTHER_TEXT_COST = 50
 _TENSOR_MAPS = ("inputs", "constants")
 
 
@@ -35,6 +36,12 @@ def read_json(
             reader = _Reader(body, max_depth, max_values)
             return reader.restore(reader.parse(_with_stand_ins(body, spans)), ())
     return _Reader(body, max_depth, max_values).parse(body)
+
+
+def reading_cost(body: bytes) -> int:
+    """Roughly, as the length of a long tensor that would take as long to decode."""
+    long = sum(end - start for start, end in _long_values(body))
+    return long + (len(body) - long) * _OTHER_TEXT_COST
 
 
 @dataclass(slots=True)

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from contextlib import suppress
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -14,6 +15,7 @@ from opmill_ops.errors import Invalid, quote
 from opmill_ops.tensors import HostArray
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+FLOAT32 = DTYPES["float32"]
 FLOAT_DTYPES = frozenset(DTYPES[name] for name in FLOATS + NARROW_FLOATS)
 # Some of these saturate, or have no NaN, so a cast hides what they can't hold.
 _NARROW_FLOAT_DTYPES = frozenset(DTYPES[name] for name in NARROW_FLOATS)
@@ -45,6 +47,9 @@ def to_array(elements: list[Any], dtype: DType) -> HostArray:
     if dtype in FLOAT_DTYPES:
         if not kinds <= {float, int}:
             elements = [_as_float(element, dtype) for element in elements]
+        if dtype is FLOAT32:
+            with suppress(OverflowError):  # quicker for a few values than checking an array
+                return np.frombuffer(struct.pack(f"<{len(elements)}f", *elements), dtype)
         return narrow_floats(np.frombuffer(struct.pack(f"{len(elements)}d", *elements)), dtype)
     if not kinds <= ({int, bool} if dtype.kind == "b" else {int}):
         elements = [_as_integer(element, dtype) for element in elements]

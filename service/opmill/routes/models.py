@@ -59,7 +59,7 @@ async def put_model(request: Request) -> Response:
     with Body(request) as body:
         if await is_json(body):
             spec = await body.parse(SavedPipeline)
-            pipeline = await context.offload(body.size, _decode_pipeline, spec, context.limits)
+            pipeline = await context.offload(body.cost, _decode_pipeline, spec, context.limits)
             model = await engine.save_pipeline(name, pipeline, options)
         else:
             async with engine.stage(name, body.declared_size) as upload:

@@ -74,7 +74,7 @@ async def run_batch(request: Request) -> Response:
     """
     started, context = perf_counter(), context_of(request)
     with Body(request) as body:
-        runs = await batches.decode(context, await body.parse(Batch), body.size)
+        runs = await batches.decode(context, await body.parse(Batch), body.cost)
     decode_ms = ms_since(body.read_at)
     with WhileConnected(request.receive):
         return await batches.answer(context, runs, decode_ms, started)
@@ -108,7 +108,7 @@ async def _read_pipeline(request: Request) -> Decoded:
     context = context_of(request)
     with Body(request) as body:
         spec = await body.parse(PipelineRun)
-        run = await context.offload(body.size, decode_run, spec, None, context.limits)
+        run = await context.offload(body.cost, decode_run, spec, None, context.limits)
     return Decoded(run, spec.reply_encoding(), ms_since(body.read_at))
 
 
@@ -120,7 +120,7 @@ async def _read_model_run(request: Request) -> Decoded:
         parse_ms = ms_since(body.read_at)
         model = await context.engine.describe(request.path_params["name"], version)
         described = perf_counter()  # loading the model is no part of decoding
-        run = await context.offload(body.size, decode_run, spec, model, context.limits)
+        run = await context.offload(body.cost, decode_run, spec, model, context.limits)
     return Decoded(run, spec.reply_encoding(), parse_ms + ms_since(described))
 
 

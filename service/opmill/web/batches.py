@@ -20,13 +20,13 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 
 
-async def decode(context: Context, batch: Batch, size: int) -> list[Decoded | OpmillError]:
+async def decode(context: Context, batch: Batch, cost: int) -> list[Decoded | OpmillError]:
     if len(batch.requests) > (allowed := context.settings.max_batch_requests):
         raise LimitExceeded(
             f"The batch has {len(batch.requests):,} runs, and max_batch_requests is {allowed:,}.",
             limit="max_batch_requests",
         )
-    specs = await context.offload(size, _each, _validate, batch.requests)
+    specs = await context.offload(cost, _each, _validate, batch.requests)
     described = [await _with_model(context, spec) for spec in specs]
 
     def decode_one(item: tuple[Run, ModelInfo | None]) -> Decoded:
@@ -34,7 +34,7 @@ async def decode(context: Context, batch: Batch, size: int) -> list[Decoded | Op
         run = decode_run(spec, model, context.limits)
         return Decoded(run, spec.reply_encoding(), ms_since(started))
 
-    return await context.offload(size, _each, decode_one, described)
+    return await context.offload(cost, _each, decode_one, described)
 
 
 async def answer(

@@ -9,10 +9,10 @@ from typing import Self
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
-from opmill.codec import read_json
+from opmill.codec import read_json, reading_cost
 from opmill.faults import Overloaded
 from opmill.validation import ModelT, validate
-from opmill.web.context import context_of
+from opmill.web.context import OFFLOAD_BYTES, context_of
 from opmill_ops.errors import LimitExceeded, Unreadable, quote
 
 _INFLATE_BYTES = 1 << 18
@@ -35,6 +35,8 @@ class Body:
         self._held = 0
         self.size = 0
         """After decompression."""
+        self.cost = 0
+        """Of decoding its JSON, for `Context.offload`."""
         self.read_at = 0.0
 
     def __enter__(self) -> Self:
@@ -80,7 +82,9 @@ class Body:
         text = await self.read()
         if not text:
             raise Unreadable("The body is empty. Send a JSON object.", "invalid_json")
-        return await self._context.offload(self.size, self._parse, schema, text)
+        is_moderate = _SMALL_BYTES < self.size < OFFLOAD_BYTES
+        self.cost = reading_cost(text) if is_moderate else self.size
+        return await self._context.offload(self.cost, self._parse, schema, text)
 
     def _parse(self, schema: type[ModelT], text: bytes) -> ModelT:
         limits = self._context.settings

@@ -14,8 +14,9 @@ from opmill.settings import Settings
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-# Less text than this takes under a millisecond or so to read or write.
-OFFLOAD_BYTES = 1 << 20
+# A tensor of less text than this is read or written in a few milliseconds. Other requests can
+# wait that long, and a thread would add a tenth to the cost.
+OFFLOAD_BYTES = 4 << 20
 
 
 class Context:
@@ -37,5 +38,5 @@ class Context:
 
 
 def context_of(request: Request) -> Context:
-    context: Context = request.app.state["context"]
+    context: Context = request.scope["app"].context
     return context

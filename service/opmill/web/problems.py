@@ -5,16 +5,13 @@ from http import HTTPStatus
 from typing import Any
 
 import orjson
-from fastapi.exceptions import RequestValidationError
-from fastapi.routing import iter_route_contexts
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
-from starlette.types import Scope
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from opmill import logs
 from opmill.faults import Conflict, EngineFault, Overloaded, Unavailable
-from opmill.validation import explain
 from opmill_ops.errors import (
     DeadlineExceeded,
     Invalid,
@@ -63,7 +60,6 @@ HEADERS = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
-HANDLED = (OpmillError, HTTPException, RequestValidationError, ClientDisconnect, MemoryError)
 
 
 def problem(error: OpmillError) -> dict[str, Any]:
@@ -99,30 +95,43 @@ def route_path(scope: Scope) -> str:
     return path[len(root) :] if root and path.startswith(root + "/") else path
 
 
-async def handle(request: Request, error: Exception) -> Response:
-    """The reply to any of HANDLED."""
-    match error:
-        case OpmillError():
-            return error_response(error, request.scope)
-        case ClientDisconnect():
-            return Response(status_code=CLIENT_LEFT)
-        case RequestValidationError():
-            return error_response(explain(error.errors()), request.scope)
-        case MemoryError():
-            detail = "The server ran out of memory for this request. Send or ask for less."
-            return error_response(LimitExceeded(detail, "out_of_memory"), request.scope)
-        case _:
-            return _no_route(request)
+class ErrorReplies:
+    """ASGI middleware for what routes raise before they reply. Our own faults pass on."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            return await self.app(scope, receive, send)
+        except OpmillError as error:
+            if scope["type"] != "http":
+                raise
+            response = error_response(error, scope)
+        except HTTPException:
+            response = _no_route(scope)
+        except ClientDisconnect:
+            response = Response(status_code=CLIENT_LEFT)
+        except MemoryError:
+            response = error_response(out_of_memory(), scope)
+        return await response(scope, receive, send)
 
 
-def _no_route(request: Request) -> Response:
-    path, routes = route_path(request.scope), list(iter_route_contexts(request.app.routes))
-    methods = {m for r in routes if r.path_regex.match(path) for m in r.methods or ()}
+def out_of_memory() -> OpmillError:
+    detail = "The server ran out of memory for this request. Send or ask for less."
+    return LimitExceeded(detail, "out_of_memory")
+
+
+def _no_route(scope: Scope) -> Response:
+    path, routes = route_path(scope), scope["app"].routes
+    methods = {
+        method for route in routes if route.path_regex.match(path) for method in route.methods
+    }
     if not methods:
-        hint = suggest(path, (route.path_format or "" for route in routes)) or " See /docs."
+        hint = suggest(path, (route.path_format for route in routes)) or " See /docs."
         error = NotFound(f"Nothing is at {quote(path)}.{hint}", "unknown_path")
-        return error_response(error, request.scope)
+        return error_response(error, scope)
     allowed = ", ".join(sorted(methods))
-    response = error_response(WrongMethod(f"{quote(path)} takes {allowed}."), request.scope)
+    response = error_response(WrongMethod(f"{quote(path)} takes {allowed}."), scope)
     response.headers["Allow"] = allowed
     return response

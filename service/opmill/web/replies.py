@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from opmill.codec import Encoding, encode_value, encoded_size
 from opmill.settings import Settings
 from opmill.web.disconnect import WhileConnected
-from opmill.web.problems import problem
+from opmill.web.problems import out_of_memory, problem
 from opmill_ops.errors import LimitExceeded, OpmillError
 from opmill_ops.tensors import HostValue
 
@@ -61,6 +61,8 @@ class Lines(Response):
                         line = await anext(self._lines, b"")
                 except OpmillError as error:
                     last = json_line({"error": problem(error)})
+                except MemoryError:
+                    last = json_line({"error": problem(out_of_memory())})
                 await send({"type": "http.response.body", "body": last})
 
 

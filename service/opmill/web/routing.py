@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
@@ -20,9 +21,10 @@ class DirectRoute(APIRoute):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.operation_id = self.unique_id = self.name
-        self.app = self._respond
 
-    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if ("GET" if scope["method"] == "HEAD" else scope["method"]) not in (self.methods or ()):
+            raise HTTPException(405)
         response = await self.endpoint(Request(scope, receive))
         await response(scope, receive, send)
 
