@@ -69,6 +69,7 @@ class RunReply(Schema):
     model: str | None = None
     version: int | None = None
     device: Literal["gpu", "cpu"]
+    batch_size: int = Field(description="How many runs were evaluated together, with this one.")
     timing: Timing
 
 

@@ -59,7 +59,7 @@ def encode_result(decoded: Decoded, result: RunResult, started: float) -> dict[s
         reply["profile"] = result.profile
     if decoded.run.model is not None:
         reply["model"], reply["version"] = decoded.run.model, decoded.run.version
-    reply["device"] = result.device
+    reply["device"], reply["batch_size"] = result.device, result.batch_size
     reply["timing"] = {
         "decode_ms": _in_whole_microseconds(decoded.decode_ms),
         "queue_ms": _in_whole_microseconds(result.queue_ms),
