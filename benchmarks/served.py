@@ -1,6 +1,7 @@
 """Over HTTP at 1 and 64 connections, beside LitServe with PyTorch.
 
 A network's servers start together. Then all are paused but the one that is being timed.
+Mixed lengths are measured on MiniLM, or on the text models that --models names.
 """
 
 import sys
@@ -60,16 +61,16 @@ class Run(NamedTuple):
     upload: str | None = None
 
 
-def make_traffic(network: Network) -> dict[str, Traffic]:
+def make_traffic(network: Network, options: Options) -> dict[str, Traffic]:
     """LitServe's requests for each table."""
     reference = onnx_runtime(network.path)
     lengths = {SERVED.name: [TOKENS] * CHECKED}
-    if network.reads_text:
+    if network.name == "minilm" or (network.reads_text and options.models):
         lengths[MIXED.name] = np.random.default_rng(0).integers(8, 257, 1000).tolist()
     encoding = "json" if network.reads_text else "base64"
     traffic = {}
-    for name, drawn in lengths.items():
-        inputs = [network.inputs(1, length, seed) for seed, length in enumerate(drawn)]
+    for name in filter(options.wants_table, lengths):
+        inputs = [network.inputs(1, length, seed) for seed, length in enumerate(lengths[name])]
         bodies = [write_run(one, encoding) for one in inputs]
         answers = [reference(one)[OUTPUT] for one in inputs[:CHECKED]]
         traffic[name] = Traffic("/predict", bodies, answers, read_output)
@@ -134,7 +135,7 @@ def measure(run: Run, ready: Future[None], seconds: float) -> Figures:
 
 
 def serve_network(network: Network, report: Report, options: Options) -> None:
-    traffic = {name: t for name, t in make_traffic(network).items() if options.wants_table(name)}
+    traffic = make_traffic(network, options)
     with ThreadPoolExecutor(16) as pool, ExitStack() as stack:
         runs: list[Run] = []
         if options.wants_peer("opmill"):

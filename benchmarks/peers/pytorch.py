@@ -1,5 +1,7 @@
 """The headline networks in PyTorch, in true float32."""
 
+import logging
+import warnings
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -15,6 +17,8 @@ from tests.models.zoo import Arrays
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+warnings.simplefilter("ignore")
 
 
 class Wrapper(torch.nn.Module):
