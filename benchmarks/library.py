@@ -14,7 +14,7 @@ from opmill_ops.onnx.importer import import_onnx
 from opmill_ops.options import ModelOptions
 from opmill_ops.pipeline import build_pipeline
 from opmill_ops.runner import Job, Result, Runner
-from opmill_ops.stepping import run_steps
+from opmill_ops.stepping import profile
 from opmill_ops.steps import Step
 from tests.models.cache import ROOT
 from tests.models.zoo import Arrays
@@ -45,9 +45,9 @@ class Library:
     def first_output(self, graph: Graph, inputs: Arrays) -> Any:
         return self.run(graph, inputs).outputs[graph.outputs[0].name]
 
-    def stepped_ms(self, graph: Graph, inputs: Arrays) -> float:
-        """The time of each node on its own, with the values staying on the device."""
-        return sum(step.ms for step in run_steps(Job(graph, inputs, self._device), self._limits))
+    def step_through(self, graph: Graph, inputs: Arrays) -> Result:
+        """Run each node on its own, with the values staying on the device."""
+        return profile(Job(graph, inputs, self._device), self._limits)[0]
 
     def describe(self) -> dict[str, Any]:
         return {"used": self._device, **devices.describe_device()}

@@ -53,6 +53,7 @@ class Server:
             self.port: int = probe.getsockname()[1]
         search_path = os.pathsep.join(filter(None, [str(PROJECT), os.environ.get("PYTHONPATH")]))
         private = {"TMPDIR": self._scratch.name, "PYTHONPATH": search_path}
+        private["OPMILL_TEST_MODELS"] = str(ROOT)
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [*command, "--port", str(self.port)],

@@ -102,19 +102,18 @@ def chain(engine: Engine, size: int, way: str, seconds: float) -> Figures:
     expected = np.tanh(np.maximum(np.sqrt(np.abs(x * 1.5 + 0.25) + 1) - 1.25, 0))
     pieces = [[step] for step in CHAIN] if way == "runs" else [CHAIN]
     graphs = [library.pipeline(piece) for piece in pieces]
+    execute = library.step_through if way == "stepped" else library.run
 
     def run() -> tuple[Any, float]:
         value: Any = x
         spent = 0.0
         for graph in graphs:
-            result = library.run(graph, {"x": value})
+            result = execute(graph, {"x": value})
             value, spent = result.outputs["output"], spent + result.execute_ms
         return value, spent
 
     for _ in range(WARM_UP_RUNS):
         check(run()[0], expected)
-    if way == "stepped":
-        return median_of(lambda: library.stepped_ms(graphs[0], {"x": x}), seconds)
     return median_of(lambda: run()[1], seconds)
 
 

@@ -6,7 +6,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-ROOT = Path(os.environ.get("OPMILL_TEST_MODELS", "~/.cache/opmill-test-models")).expanduser()
+_CHOSEN = os.environ.get("OPMILL_TEST_MODELS", "~/.cache/opmill-test-models")
+ROOT = Path(_CHOSEN).expanduser().absolute()
 
 
 def cached_folder(name: str, fill: Callable[[Path], object]) -> Path:
