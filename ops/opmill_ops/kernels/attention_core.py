@@ -53,7 +53,8 @@ def merge_masks(*masks: mx.array | None) -> mx.array | None:
         elif merged.dtype != mx.bool_:
             merged = apply_mask(merged, mask)
         else:
-            merged = merged & mask if mask.dtype == mx.bool_ else apply_mask(mask, merged)
+            both = mask.dtype == mx.bool_
+            merged = mx.logical_and(merged, mask) if both else apply_mask(mask, merged)
     return merged
 
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Annotated, Literal, TypeAlias
 
 import ml_dtypes
-from numpy.lib.array_utils import normalize_axis_index
 
 from opmill_ops.backend import mx
 from opmill_ops.dtypes import DTYPES, FLOATS, NARROW_FLOATS, NARROW_INTEGERS, DType
 from opmill_ops.errors import Invalid
+from opmill_ops.kernels.axes import along, cut, resolve_axis, with_axis
+from opmill_ops.kernels.casts import convert
 from opmill_ops.op import op
 from opmill_ops.params import Anything, DTypeAttr, Size, Takes
 from opmill_ops.values import Narrow, Value, dtype_of, mx_dtype, type_name, typed
@@ -28,12 +29,25 @@ def quantize_values(
     x: mx.array, scale: mx.array, zero_point: mx.array | None, dtype: DType
 ) -> mx.array:
     """Integer codes: ties go to even, and NaN to the lowest. The parameters broadcast."""
-    codes = mx.round((x / scale).astype(mx.float32))
+    return _integer_codes(x / scale, zero_point, dtype)
+
+
+def _integer_codes(scaled: mx.array, zero_point: mx.array | None, dtype: DType) -> mx.array:
+    codes = mx.round(scaled.astype(mx.float32))
     if zero_point is not None:
         codes = codes + zero_point.astype(mx.float32)
     bounds = ml_dtypes.iinfo(dtype)
     codes = mx.where(codes > bounds.min, mx.minimum(codes, bounds.max), bounds.min)
     return codes.astype(mx_dtype(dtype))
+
+
+def to_codes(
+    scaled: mx.array, zero_point: mx.array | None, dtype: DType, saturate: bool = True
+) -> mx.array | Narrow:
+    """Integer or float codes, from values that are divided by their scale already."""
+    if dtype.name in _INTEGER_CODES:
+        return typed(_integer_codes(scaled, zero_point, dtype), dtype)
+    return convert(scaled if zero_point is None else scaled + zero_point, dtype, saturate=saturate)
 
 
 def dequantize_values(codes: mx.array, scale: mx.array, zero_point: mx.array | None) -> mx.array:
@@ -55,15 +69,22 @@ def calibrate(low: mx.array, high: mx.array, dtype: DType) -> tuple[mx.array, mx
     return scale, quantize_values(-low, scale, mx.array(bounds.min), dtype)
 
 
+def scalar(parameter: mx.array) -> mx.array:
+    """A scale or zero point for a whole tensor."""
+    if parameter.size != 1:
+        raise Invalid("This scale or zero point must be a single number.", "invalid_shape")
+    # As a view, it isn't written into a fused kernel's source: one kernel serves all layers.
+    return parameter[None].reshape(())
+
+
 def spread(parameter: mx.array, shape: Sequence[int], axis: int, block_size: int = 0) -> mx.array:
     """A scale or zero point for a tensor, an axis or blocks, made to broadcast to `shape`."""
     if parameter.size == 1:
-        # MLX would write a bare scalar into a fused kernel's source, to seven digits only.
-        return parameter[None].reshape(())
-    axis = normalize_axis_index(axis, len(shape))
+        return scalar(parameter)
+    axis = resolve_axis(axis, len(shape))
     length = shape[axis]
     blocks = -(-length // (block_size or 1))
-    expected = (*shape[:axis], blocks, *shape[axis + 1 :]) if block_size else (length,)
+    expected = with_axis(shape, axis, blocks) if block_size else (length,)
     if parameter.shape != expected:
         raise Invalid(
             f"The scale and zero point must be scalars or have shape {list(expected)}, "
@@ -71,9 +92,8 @@ def spread(parameter: mx.array, shape: Sequence[int], axis: int, block_size: int
             "invalid_shape",
         )
     if not block_size:
-        return parameter.reshape(length, *[1] * (len(shape) - axis - 1))
-    repeated = mx.repeat(parameter, min(block_size, length), axis)
-    return repeated[(slice(None),) * axis + (slice(length),)]
+        return along(parameter, axis, len(shape))
+    return cut(mx.repeat(parameter, min(block_size, length), axis), {axis: range(length)})
 
 
 def elements_of(value: Value, name: str, dtypes: Sequence[str]) -> tuple[mx.array, DType]:
@@ -117,10 +137,7 @@ def quantize_linear(
     working = _float_dtype(precision, scale_dtype)
     scales = spread(scales.astype(working), values.shape, axis, block_size)
     values = values.astype(working)
-    if dtype.name in _INTEGER_CODES:
-        return typed(quantize_values(values, scales, zero, dtype), dtype)
-    ratio = (values / scales).astype(mx.float32)
-    return CAST(ratio if zero is None else ratio + zero, dtype, saturate=saturate)
+    return to_codes(values / scales, zero, dtype, saturate)
 
 
 @op("DequantizeLinear", "com.microsoft.DequantizeLinear", differentiable=False)
