@@ -28,8 +28,7 @@ from opmill.faults import Overloaded
 from opmill.settings import Settings
 from opmill.store.manifest import Reference
 from opmill.store.pipelines import called_models
-from opmill.store.upload import Upload as Upload
-from opmill_ops.errors import DeadlineExceeded, LimitExceeded, OpmillError
+from opmill_ops.errors import DeadlineExceeded, OpmillError
 
 # The event loop's timers count whole milliseconds, and so can be early.
 _TIMER_SLACK = 0.01
@@ -89,11 +88,6 @@ class Engine(Management):
 
     async def batch(self, requests: Sequence[RunRequest]) -> list[RunResult | OpmillError]:
         """Evaluate the runs together. One that fails, fails alone."""
-        if len(requests) > (allowed := self.settings.max_batch_requests):
-            raise LimitExceeded(
-                f"The batch has {len(requests):,} runs, and max_batch_requests is {allowed:,}.",
-                limit="max_batch_requests",
-            )
         group = self._link.new_id()
         orders = [
             self._order(each, "profile" if each.profile else "run", group) for each in requests

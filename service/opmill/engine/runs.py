@@ -174,7 +174,7 @@ class Runs(Hub):
 
     def _how_many(self, oldest: Ticket, waiting: int) -> int:
         if waiting == 1 or oldest.order.group is not None:
-            return waiting
+            return min(waiting, self._settings.max_batch_requests)
         room = min(self._settings.max_batch_size, self.runner.room_for(oldest.job))
         affordable = _BATCH_MS / oldest.built.run_ms if oldest.built.run_ms else room
         return batch_size(int(min(waiting, room, affordable)))

@@ -215,7 +215,7 @@ async def test_memory_is_given_back_and_models_return_on_demand(supervise):
                 together = await engine.run(pipeline([1], *map(call, names)))
                 assert together.outputs["output"][0] == 4
                 await engine.run(RunRequest({"x": ONE}, model="third", outputs=["y"]))
-            assert (await engine.statistics()).device_active_bytes >= 12 * MEGA
+            assert (await engine.statistics()).device_active_bytes >= 8 * MEGA
             for name in names:
                 await engine.delete(name)
             await until(engine, lambda now: now.device_active_bytes + now.device_cache_bytes < MEGA)

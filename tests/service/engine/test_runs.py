@@ -6,7 +6,7 @@ import pytest
 
 from opmill.engine.messages import Gradients, RunRequest
 from opmill.faults import EngineFault, Overloaded
-from opmill_ops.errors import DeadlineExceeded, Invalid, LimitExceeded, NotFound
+from opmill_ops.errors import DeadlineExceeded, Invalid, NotFound
 from tests.service.engine.faulty import RAISE, SLOW
 from tests.service.engine.support import (
     ONE,
@@ -167,11 +167,9 @@ async def test_a_full_queue_refuses_and_recovers(front_end, limit, value):
             assert results[-1].fields["limit"] == limit
 
 
-async def test_limits_on_streams_and_batches(front_end):
+async def test_limits_on_streams(front_end):
     request = pipeline([1], "neg", "neg", "neg")
-    async with front_end(max_streams=1, max_batch_requests=2, max_run_seconds=1) as engine:
-        with pytest.raises(LimitExceeded, match="max_batch_requests"):
-            await engine.batch([request] * 3)
+    async with front_end(max_streams=1, max_run_seconds=1) as engine:
         stalled = engine.stream(request)
         await anext(stalled)
         with pytest.raises(Overloaded, match="max_streams"):
