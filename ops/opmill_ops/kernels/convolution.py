@@ -9,6 +9,7 @@ import numpy as np
 from opmill_ops.backend import mx
 from opmill_ops.dtypes import NUMBERS
 from opmill_ops.errors import Invalid
+from opmill_ops.kernels.activations import silu
 from opmill_ops.kernels.convolving import convolve
 from opmill_ops.kernels.sliding import (
     AutoPad,
@@ -213,7 +214,7 @@ def causal_conv(
         history, to_channels_last(weight), bias, group=channels, dilations=[dilation]
     )
     if activation != "none":
-        y = y * mx.sigmoid(y)
+        y = silu(y.astype(mx.float32)).astype(y.dtype) if y.itemsize == 2 else silu(y)
     return to_channels_first(y), to_channels_first(history[:, length:])
 
 

@@ -17,16 +17,19 @@ def bounded_matmul(a: mx.array, b: mx.array, bound: int = 255 * 255) -> mx.array
 
 def wrapping_matmul(a: mx.array, b: mx.array) -> mx.array:
     """`a @ b` for any integers, modulo their dtype's range: long multiplication on their digits."""
-    width = 8 * a.itemsize
-    bits, real = (8, mx.float32) if on_gpu() or width == 8 else (16, mx.float64)
-    whole, mask = mx.uint64 if width == 64 or bits == 16 else mx.uint32, (1 << bits) - 1
-    shifts = range(0, width, bits)
-    reserve([a.size + b.size, len(shifts)], real.size)
-    left, right = ([((x.astype(whole) >> s) & mask).astype(real) for s in shifts] for x in (a, b))
+    digit, real = (mx.uint8, mx.float32) if on_gpu() or a.itemsize == 1 else (mx.uint16, mx.float64)
+    whole = mx.uint32 if real == mx.float32 and a.itemsize < 8 else mx.uint64
+    base = 256**digit.size
+    # Not shifts and masks: MLX's misread a shared operand in a batch.
+    places = [mx.array(base**power, whole) for power in range(a.itemsize // digit.size)]
+    reserve([a.size + b.size, len(places)], real.size)
+    left, right = (
+        [(x.astype(whole) // place).astype(digit).astype(real) for place in places] for x in (a, b)
+    )
     terms = [
-        _in_pieces(left[i], right[j], mask * mask, whole) << (i + j) * bits
-        for i in range(len(shifts))
-        for j in range(len(shifts) - i)
+        _in_pieces(left[i], right[j], (base - 1) ** 2, whole) * places[i + j]
+        for i in range(len(places))
+        for j in range(len(places) - i)
     ]
     return sum(terms[1:], terms[0]).astype(a.dtype)
 

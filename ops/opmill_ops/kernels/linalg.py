@@ -6,6 +6,7 @@ from typing import Any
 from opmill_ops.backend import mx
 from opmill_ops.dtypes import FLOATS
 from opmill_ops.errors import Invalid
+from opmill_ops.kernels.arithmetic import is_float
 from opmill_ops.kernels.integer_products import wrapping_matmul
 from opmill_ops.op import op
 from opmill_ops.params import Float, Index, Number
@@ -30,7 +31,7 @@ def _rows_of_left(a: mx.array, b: mx.array, c: mx.array | None = None, **attrs: 
 @op("MatMul", widen="cpu", rows=_rows_of_left)
 def matmul(a: Number, b: Number, /) -> mx.array:
     """Multiply matrices, with NumPy's rules for vectors and batches."""
-    return a @ b if mx.issubdtype(a.dtype, mx.floating) else wrapping_matmul(a, b)
+    return a @ b if is_float(a) else wrapping_matmul(a, b)
 
 
 @op("Gemm", widen="cpu", rows=_rows_of_left)
@@ -52,10 +53,9 @@ def gemm(
     shape = (*a.shape[:-1], b.shape[1])
     if c is not None and mx.broadcast_shapes(c.shape, shape) != shape:
         raise Invalid(f"'c' must broadcast to the product's shape, {[*shape]}.", "invalid_shape")
-    is_float = mx.issubdtype(a.dtype, mx.floating)
-    if is_float and alpha == beta == 1:
+    if is_float(a) and alpha == beta == 1:
         return affine(a, b, c)
-    wide = mx.float32 if is_float and a.itemsize == 2 else a.dtype
+    wide = mx.float32 if is_float(a) and a.itemsize == 2 else a.dtype
     y = _scaled(matmul(a.astype(wide), b.astype(wide)), alpha)
     return (y if c is None else y + _scaled(c.astype(wide), beta)).astype(a.dtype)
 
@@ -84,7 +84,7 @@ def _transposed(x: mx.array, wanted: int) -> mx.array:
 def _scaled(x: mx.array, factor: float) -> mx.array:
     if factor == 1:
         return x
-    if mx.issubdtype(x.dtype, mx.floating):
+    if is_float(x):
         return x * mx.array(factor, x.dtype)
     if factor.is_integer():
         return x * mx.array(int(factor), mx.int64).astype(x.dtype)

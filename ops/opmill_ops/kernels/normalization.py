@@ -7,8 +7,9 @@ from typing import Any, Literal
 from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
 from opmill_ops.kernels.axes import resolve_axes, resolve_axis
-from opmill_ops.kernels.moments import average
+from opmill_ops.kernels.numerics import total
 from opmill_ops.kernels.pooling import window_sums
+from opmill_ops.kernels.reductions import mean as average
 from opmill_ops.kernels.sliding import each_sample, slides_over
 from opmill_ops.op import op
 from opmill_ops.params import Float, Own, Positive
@@ -228,9 +229,8 @@ def normalize(x: Float, /, *, axis: int = -1, p: Literal[1, 2] = 2) -> mx.array:
     largest = mx.stop_gradient(mx.abs(x).max(axes, keepdims=True))
     is_zero = largest == 0
     x = x / mx.where(is_zero, 1, largest)
-    total = average(mx.abs(x) if p == 1 else mx.square(x), axes) * x.shape[axis]
-    total = mx.where(is_zero, 1, total)
-    return x / (total if p == 1 else mx.sqrt(total))
+    sums = mx.where(is_zero, 1, total(mx.abs(x) if p == 1 else mx.square(x), axes))
+    return x / (sums if p == 1 else mx.sqrt(sums))
 
 
 @op("MeanVarianceNormalization")

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
-from opmill_ops.kernels.moments import average
+from opmill_ops.kernels.reductions import mean
 from opmill_ops.kernels.sliding import (
     AutoPad,
     Slide,
@@ -67,7 +67,8 @@ def _larger(earlier: Parts, later: Parts) -> Parts:
     values = mx.maximum(later[0], earlier[0])
     if len(earlier) == 1:
         return [values]
-    is_later = (later[0] > earlier[0]) | mx.isnan(later[0]) | (earlier[1] < 0)
+    is_larger = mx.logical_or(later[0] > earlier[0], mx.isnan(later[0]))
+    is_later = mx.logical_or(is_larger, earlier[1] < 0)
     return values, mx.where(is_later, later[1], earlier[1])
 
 
@@ -130,9 +131,7 @@ def _taps_inside(slide: Slide, with_padding: bool) -> np.ndarray:
     if low == 0 and slide.reach <= high:
         return np.array([slide.kernel])
     starts = np.arange(slide.stops) * slide.stride
-    first, end = (
-        np.clip(-((starts - at) // slide.dilation), 0, slide.kernel) for at in (low, high)
-    )
+    first, end = np.clip(-((starts - [[low], [high]]) // slide.dilation), 0, slide.kernel)
     return np.maximum(end - first, 1)
 
 
@@ -160,7 +159,7 @@ def lp_pool_channels_last(
 @in_both_layouts("GlobalAveragePool", rows=each_sample)
 def global_average_pool_channels_last(x: Float, /) -> mx.array:
     """The mean of each channel of `x` [batch, channels, ...]."""
-    return average(x, range(1, x.ndim - 1))
+    return mean(x, range(1, x.ndim - 1))
 
 
 @in_both_layouts("GlobalMaxPool", widen=False, rows=each_sample)
