@@ -68,12 +68,12 @@ def mod(a: Number, b: Number, /, *, fmod: bool = False) -> mx.array:
 def _safe_divisor(b: mx.array) -> mx.array:
     """With 1 for 0, and for -1: dividing the lowest integer by that traps too."""
     require(b != 0, "An integer is divided by zero: change the divisor.", "division_by_zero")
-    return mx.where((b == 0) | (b == -1) if is_signed(b) else b == 0, 1, b)
+    return mx.where(mx.logical_or(b == 0, b == -1) if is_signed(b) else b == 0, 1, b)
 
 
 def _truncated_remainder(a: mx.array, b: mx.array) -> mx.array:
     floored = a % b
-    return mx.where((floored != 0) & ((a < 0) != (b < 0)), floored - b, floored)
+    return mx.where(mx.logical_and(floored != 0, (a < 0) != (b < 0)), floored - b, floored)
 
 
 @op("Pow", since=7, aliases=("power",), cpu_for=INTEGERS)
@@ -91,8 +91,8 @@ def pow_(x: Number, exponent: Own[Number], /) -> mx.array:
     if is_float(exponent):
         return result
     # A large odd exponent is even as a float.
-    lost_sign = (exponent & 1).astype(mx.bool_) & (x < 0) & (exponent.astype(x.dtype) % 2 == 0)
-    return mx.where(lost_sign, -result, result)
+    made_even = mx.logical_and(exponent % 2 == 1, exponent.astype(x.dtype) % 2 == 0)
+    return mx.where(mx.logical_and(made_even, x < 0), -result, result)
 
 
 def _integer_power(x: mx.array, exponent: mx.array) -> mx.array:
@@ -101,8 +101,10 @@ def _integer_power(x: mx.array, exponent: mx.array) -> mx.array:
     if not is_signed(exponent):
         return power
     negative = exponent < 0
-    require(~negative | (x != 0), "Integer 0 has no negative power.", "division_by_zero")
-    return mx.where(negative & (mx.abs(x) != 1), 0, power)
+    require(
+        mx.logical_or(~negative, x != 0), "Integer 0 has no negative power.", "division_by_zero"
+    )
+    return mx.where(mx.logical_and(negative, mx.abs(x) != 1), 0, power)
 
 
 @op("Clip", widen=False, aliases=("clamp",), since=11)

@@ -5,7 +5,7 @@ mask it by selection. That rule would split a fused kernel, so it applies only t
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
@@ -41,18 +41,25 @@ def select(condition: mx.array, a: Operand, b: Operand) -> mx.array:
 
 def larger(a: Operand, b: Operand) -> mx.array:
     """The maximum. At a tie, `a` gets the gradient."""
-    result = mx.maximum(a, b)
-    return select(mx.less(a, b) | mx.not_equal(b, b), b, a) if is_differentiating() else result
+    return _second_if(mx.less(a, b), a, b) if is_differentiating() else mx.maximum(a, b)
 
 
 def smaller(a: Operand, b: Operand) -> mx.array:
     """The minimum. At a tie, `a` gets the gradient."""
-    result = mx.minimum(a, b)
-    return select(mx.greater(a, b) | mx.not_equal(b, b), b, a) if is_differentiating() else result
+    return _second_if(mx.greater(a, b), a, b) if is_differentiating() else mx.minimum(a, b)
 
 
 def clamp(x: mx.array, low: Operand, high: Operand) -> mx.array:
     return smaller(larger(x, low), high)
+
+
+def stream_for(x: mx.array) -> AbstractContextManager[object]:
+    """For work outside a kernel, where nothing else takes float64 off the GPU."""
+    return mx.stream(mx.cpu) if x.dtype == mx.float64 else nullcontext()
+
+
+def _second_if(wins: mx.array, a: Operand, b: Operand) -> mx.array:
+    return select(mx.logical_or(wins, mx.not_equal(b, b)), b, a)
 
 
 def _typed(operand: Operand, dtype: mx.Dtype) -> mx.array:
@@ -64,7 +71,8 @@ _select: Any = mx.custom_function(lambda condition, a, b: mx.where(condition, a,
 
 def _select_vjp(primals: tuple[mx.array, ...], grad: mx.array, _: mx.array) -> tuple[mx.array, ...]:
     condition = primals[0]
-    return mx.zeros_like(condition), mx.where(condition, grad, 0), mx.where(condition, 0, grad)
+    with stream_for(grad):
+        return mx.zeros_like(condition), mx.where(condition, grad, 0), mx.where(condition, 0, grad)
 
 
 _select.vjp(_select_vjp)

@@ -63,7 +63,10 @@ def convert(
     """ONNX's Cast."""
     if to.name in NARROW_INTEGERS:
         info = ml_dtypes.iinfo(to)
-        x = ((x.astype(mx.int32) - info.min) & (2**info.bits - 1)) + info.min
+        if is_float(x):
+            x = mx.where(mx.isnan(x), 0, mx.clip(x, info.min, info.max))
+        else:
+            x = (x.astype(mx.int32) - info.min) % 2**info.bits + info.min
     elif to.name in NARROW_FLOATS:
         x = x if x.dtype == mx.float64 else x.astype(mx.float32)
         if to == _EXPONENT_ONLY:
@@ -84,9 +87,9 @@ def _plain(x: Value) -> mx.array | Narrow:
 
 def _binade(x: mx.array) -> mx.array:
     """The power of two at or below |x|, exactly: its exponent bits alone."""
-    bits = mx.uint64 if x.dtype == mx.float64 else mx.uint32
-    exponent = mx.array(math.inf, x.dtype).view(bits)
-    return (mx.stop_gradient(x).view(bits) & exponent).view(x.dtype)
+    unsigned, mantissa = (mx.uint64, 2**52) if x.dtype == mx.float64 else (mx.uint32, 2**23)
+    bits = mx.stop_gradient(mx.abs(x)).view(unsigned)
+    return (bits - bits % mantissa).view(x.dtype)
 
 
 def _rounded(x: mx.array, to: DType) -> mx.array:
@@ -131,8 +134,8 @@ def _width(dtype: DType) -> int:
 def _codes(x: Narrow) -> mx.array:
     """A narrow tensor's bits, as uint8."""
     if not is_float(x.values):
-        return x.values.astype(mx.uint8) & (2 ** _width(x.dtype) - 1)
-    return mx.array(_codes_by_value(x.dtype))[x.values.view(mx.uint32) >> 16]
+        return x.values.astype(mx.uint8) % 2 ** _width(x.dtype)
+    return mx.array(_codes_by_value(x.dtype))[x.values.view(mx.uint32) // 2**16]
 
 
 @cache

@@ -8,6 +8,7 @@ from opmill_ops.kernels.arithmetic import is_signed
 from opmill_ops.kernels.branches import select
 from opmill_ops.op import op
 from opmill_ops.params import Bool, Integer, Takes, Tensor
+from opmill_ops.trace import current
 
 AnyFloat: TypeAlias = Annotated[mx.array, Takes(FLOATS + NARROW_FLOATS)]
 
@@ -59,7 +60,8 @@ def isinf(
     x: AnyFloat, /, *, detect_negative: bool = True, detect_positive: bool = True
 ) -> mx.array:
     """Whether a value is infinite."""
-    return (mx.isneginf(x) & detect_negative) | (mx.isposinf(x) & detect_positive)
+    negative = mx.logical_and(mx.isneginf(x), detect_negative)
+    return mx.logical_or(negative, mx.logical_and(mx.isposinf(x), detect_positive))
 
 
 @op("Where")
@@ -95,19 +97,19 @@ def logical_not(x: Bool, /) -> mx.array:
 @op("BitwiseAnd")
 def bitwise_and(a: Integer, b: Integer, /) -> mx.array:
     """The bits that are set in both."""
-    return a & b
+    return mx.bitwise_and(*_alike(a, b))
 
 
 @op("BitwiseOr")
 def bitwise_or(a: Integer, b: Integer, /) -> mx.array:
     """The bits that are set in either."""
-    return a | b
+    return mx.bitwise_or(*_alike(a, b))
 
 
 @op("BitwiseXor")
 def bitwise_xor(a: Integer, b: Integer, /) -> mx.array:
     """The bits that are set in exactly one."""
-    return a ^ b
+    return mx.bitwise_xor(*_alike(a, b))
 
 
 @op("BitwiseNot")
@@ -121,8 +123,19 @@ def bit_shift(x: Integer, count: Integer, /, *, direction: Literal["LEFT", "RIGH
     """Shift bits. A count that is negative, or the type's width or more, shifts them all out."""
     last = 8 * x.itemsize - 1
     # In C such a count is undefined.
-    within = (count >= 0) & (count <= last)
-    count = mx.where(within, count, last)
+    within = mx.logical_and(count >= 0, count <= last)
+    x, count = _alike(x, mx.where(within, count, last))
     if direction == "LEFT":
         return mx.where(within, x << count, 0)
     return x >> count if is_signed(x) else mx.where(within, x >> count, 0)
+
+
+def _alike(a: mx.array, b: mx.array) -> tuple[mx.array, mx.array]:
+    """Make each operand depend on both, so that in a batch both have the batch's axis.
+
+    MLX's bitwise ops don't broadcast that axis, and would read past the end of a shared operand.
+    """
+    if current().run.batch_size == 1:
+        return a, b
+    zero = a * 0 * b
+    return a + zero, b + zero

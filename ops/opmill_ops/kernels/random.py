@@ -2,21 +2,19 @@
 
 import struct
 from collections.abc import Sequence
-from typing import Annotated, TypeAlias
 
 from opmill_ops.backend import mx
-from opmill_ops.dtypes import DTYPES, FLOATS, NARROW_FLOATS, DType
+from opmill_ops.dtypes import DTYPES, FLOATS, DType
 from opmill_ops.errors import Invalid
 from opmill_ops.kernels.branches import select
 from opmill_ops.kernels.casts import convert
+from opmill_ops.kernels.logic import AnyFloat
 from opmill_ops.op import op
-from opmill_ops.params import DTypeAttr, Float, Own, Positive, Size, Takes, Tensor
+from opmill_ops.params import DTypeAttr, Float, Own, Positive, Size, Tensor
 from opmill_ops.trace import random_key, require, reserve
 from opmill_ops.values import Narrow, dtype_of, mx_dtype
 
 _FLOAT32, _INT32 = DTYPES["float32"], DTYPES["int32"]
-
-Droppable: TypeAlias = Annotated[mx.array, Takes(FLOATS + NARROW_FLOATS, widens=True)]
 
 
 def _key(seed: float | None) -> mx.array:
@@ -25,10 +23,10 @@ def _key(seed: float | None) -> mx.array:
     return mx.random.key(int.from_bytes(struct.pack(">d", seed)))
 
 
-def _float_type(dtype: DType) -> mx.Dtype:
+def _working_type(dtype: DType) -> mx.Dtype:
     if dtype.name not in FLOATS:
         raise Invalid(f"Noise is made of floats, not {dtype}: set `dtype`.", "wrong_dtype")
-    return mx_dtype(dtype)
+    return mx.float64 if dtype.name == "float64" else mx.float32
 
 
 def _uniform(shape: Sequence[int], seed: float | None) -> mx.array:
@@ -48,7 +46,7 @@ def random_normal(
     """Draw from a normal distribution whose standard deviation is `scale`."""
     reserve(shape, 8)
     noise = mx.random.normal(shape, key=_key(seed))
-    wide = noise.astype(mx.promote_types(_float_type(dtype), mx.float32))
+    wide = noise.astype(_working_type(dtype))
     return (wide * scale + mean).astype(mx_dtype(dtype))
 
 
@@ -62,7 +60,7 @@ def random_uniform(
     seed: float | None = None,
 ) -> mx.array:
     """Draw evenly from `low` up to, but without, `high`."""
-    share = _uniform(shape, seed).astype(mx.promote_types(_float_type(dtype), mx.float32))
+    share = _uniform(shape, seed).astype(_working_type(dtype))
     values = (low * (1 - share) + high * share).astype(mx_dtype(dtype))
     # Rounding may reach the open end.
     return mx.where(values == high, low, values)
@@ -103,7 +101,7 @@ def bernoulli(
     p: Float, /, *, dtype: DTypeAttr | None = None, seed: float | None = None
 ) -> mx.array | Narrow:
     """1 with probability `p`, and otherwise 0."""
-    require((p >= 0) & (p <= 1), "A probability must be from 0 to 1.")
+    require(mx.logical_and(p >= 0, p <= 1), "A probability must be from 0 to 1.")
     return convert(_uniform(p.shape, seed) < p, dtype_of(p) if dtype is None else dtype)
 
 
@@ -134,7 +132,7 @@ def multinomial(
 
 @op("Dropout", since=10, random="training_mode", widen=False)
 def dropout(
-    x: Droppable,
+    x: AnyFloat,
     ratio: Own[Float] | None = None,
     /,
     *,
@@ -148,8 +146,8 @@ def dropout(
     if not training_mode:
         return x, mx.ones(x.shape, mx.bool_)
     share = mx.array(0.5) if ratio is None else ratio.reshape(())
-    share = share.astype(mx.promote_types(x.dtype, mx.float32))
-    require((share >= 0) & (share < 1), "Dropout's `ratio` must be at least 0 and below 1.")
+    share = share.astype(_working_type(dtype_of(x)))
+    require(mx.floor(share) == 0, "Dropout's `ratio` must be at least 0 and below 1.")
     kept = _uniform(x.shape, seed) >= share
     return select(kept, x / (1 - share), 0).astype(x.dtype), kept
 

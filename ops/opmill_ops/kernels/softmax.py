@@ -29,7 +29,10 @@ def log_softmax(x: Float, /, *, axis: int = -1) -> mx.array:
     if x.size == 0:
         return x
     shifted = _from_peak(x, axis)
-    return shifted - mx.log(total(quick_exp(shifted), [axis]))
+    # The peak's own 1 stays out of the sum, where it would swamp a small rest.
+    peaks = mx.stop_gradient(shifted == 0).astype(x.dtype)
+    rest = total(quick_exp(shifted) - peaks, [axis]) + (total(peaks, [axis]) - 1)
+    return shifted - mx.log1p(rest)
 
 
 @op("Hardmax", since=13, widen=False, differentiable=False)
