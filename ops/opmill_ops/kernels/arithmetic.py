@@ -102,7 +102,7 @@ def _integer_power(x: mx.array, exponent: mx.array) -> mx.array:
         return power
     negative = exponent < 0
     require(
-        mx.logical_or(~negative, x != 0), "Integer 0 has no negative power.", "division_by_zero"
+        mx.logical_or(~negative, x != 0), "0 has no negative power.", "division_by_zero"
     )
     return mx.where(mx.logical_and(negative, mx.abs(x) != 1), 0, power)
 
