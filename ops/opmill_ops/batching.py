@@ -73,7 +73,7 @@ def _merge(node: Node, values: dict[str, Any], size: int) -> dict[str, Any] | No
     arguments = [one[name] if isinstance(name, str) else name for name in node.inputs]
     if not all(argument is None or isinstance(argument, mx.array) for argument in arguments):
         return None
-    positions = node.op.rows(*arguments, **node.attrs)
+    positions = node.op.rows(*arguments, **node.keywords)
     by_row = [str(name) for i, name in enumerate(node.inputs) if name and i in positions]
     shared = {name for i, name in enumerate(node.inputs) if i not in positions}
     batched = {name for name, value in values.items() if isinstance(value, Rows)}
@@ -109,10 +109,9 @@ def _map(node: Node, values: dict[str, Any], trace: Trace, apply: Apply) -> list
         return outputs
 
     mapped = mx.vmap(for_one_request)(*arrays_in(batched.values()))
-    # vmap leaves the axis off a result that doesn't depend on the mapped inputs.
-    outputs = (
-        mx.broadcast_to(a, (run.batch_size, *s)) for a, s in zip(mapped, shapes, strict=True)
-    )
+    if [array.shape for array in mapped] != [(run.batch_size, *shape) for shape in shapes]:
+        raise RuntimeError(f"MLX maps {node.op.name} wrongly.")
+    outputs = iter(mapped)
     results = [Rows(assemble(layout, outputs)) for layout in layouts]
     run.faults[fault_count:] = [f._replace(failed=next(outputs)) for f in run.faults[fault_count:]]
     return results

@@ -67,8 +67,8 @@ def run_case(case: TestCase, runner: Runner, device: Device) -> Iterator[tuple[W
         graph = prepare(import_onnx(path, runner.limits), ModelOptions(), runner).graph
     names = [port.name for port in graph.inputs]
     for given, wanted in case.data_sets:
-        inputs = dict(zip(names, map(_to_host_value, given), strict=False))
-        expected = [_to_host_value(value) for value in wanted]
+        inputs = dict(zip(names, map(host_value, given), strict=False))
+        expected = [host_value(value) for value in wanted]
         for way, count in _WAYS.items():
             for result in runner.launch(
                 [Job(graph, inputs, device) for _ in range(count)]
@@ -78,9 +78,9 @@ def run_case(case: TestCase, runner: Runner, device: Device) -> Iterator[tuple[W
                 yield way, [result.outputs[port.name] for port in graph.outputs], expected
 
 
-def _to_host_value(value: Any) -> Any:
+def host_value(value: Any) -> Any:
     if isinstance(value, TensorProto):
         return numpy_helper.to_array(value)
     if isinstance(value, list):
-        return [_to_host_value(item) for item in value]
+        return [host_value(item) for item in value]
     return None if value is None else np.asarray(value)

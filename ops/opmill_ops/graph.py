@@ -8,6 +8,7 @@ from typing import Any, Literal
 from opmill_ops.dtypes import DType
 from opmill_ops.errors import Invalid, quote, suggest
 from opmill_ops.op import Op
+from opmill_ops.signature import OUTPUT_COUNT
 from opmill_ops.values import Value, arrays_in
 
 
@@ -59,6 +60,12 @@ class Node:
     step: int | None = None
     # Whether its inferred dtypes send it to the CPU.
     off_gpu: bool = False
+
+    @cached_property
+    def keywords(self) -> Mapping[str, Any]:
+        """Its attributes, as the kernel takes them."""
+        count = {OUTPUT_COUNT: len(self.outputs)} if self.op.counts_outputs else {}
+        return {**self.attrs, **count}
 
     @cached_property
     def subgraphs(self) -> dict[str, "Graph"]:

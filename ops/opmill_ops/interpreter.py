@@ -10,7 +10,6 @@ from opmill_ops.binding import read_host_inputs
 from opmill_ops.errors import Invalid, OpmillError
 from opmill_ops.graph import Graph, Node
 from opmill_ops.invoke import invoke
-from opmill_ops.signature import OUTPUT_COUNT
 from opmill_ops.trace import Mode, NeedsData, Trace, current, needs_data
 from opmill_ops.values import Value, arrays_in, bytes_in, extent
 
@@ -130,11 +129,9 @@ def _is_small(values: Any) -> bool:
 
 
 def _apply(node: Node, values: Scope, trace: Trace) -> Sequence[Value]:
-    attrs = {**node.attrs, **read_host_inputs(node, values)}
+    attrs = {**node.keywords, **read_host_inputs(node, values)}
     for name, graph in node.subgraphs.items():
         attrs[name] = BoundGraph(graph, {name: values[name] for name in graph.captures})
-    if node.op.counts_outputs:
-        attrs[OUTPUT_COUNT] = len(node.outputs)
     arguments = [values[source] if isinstance(source, str) else source for source in node.inputs]
     results = invoke(node.op, arguments, attrs, trace)
     if len(results) < len(node.outputs):

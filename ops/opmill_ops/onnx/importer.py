@@ -149,7 +149,8 @@ class _Importer:
             return self._add_constant(output, *self._read_constant(attribute), scope)
         opset = scope.opsets.get(domain, 1 if domain else 0)
         schema = None if domain else find_schema(op_type, opset)
-        op = find_onnx_op(op_type, opset) if domain or schema else None
+        # There may be no schema: ONNX Runtime's optimizer adds ops to the default domain.
+        op = find_onnx_op(op_type, opset)
         if op is None and schema and schema.function:
             defaults = {key: (value, scope) for key, value in schema.default_protos.items()}
             return self._inline(schema.function, proto, inputs, defaults | attributes, scope)

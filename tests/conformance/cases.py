@@ -1,0 +1,11 @@
+"""ONNX's node tests, built once for a process."""
+
+from functools import cache
+
+from opmill_ops import conformance
+
+cases = cache(conformance.load_cases)
+
+
+def passing_cases():
+    return [case for case in cases() if case.name not in conformance.known_failures()]

@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+
+from opmill_ops.op import Op
+from opmill_ops.runner import Job
+from tests.metal import MetalCheck
+from tests.support import DEVICE, pipeline_graph
+
+pytestmark = pytest.mark.skipif(DEVICE == "gpu", reason="it stands in for a GPU")
+
+SCATTER = {"op": "ScatterElements", "inputs": ["x", "at", "update"]}
+WORK = {
+    "float64": ({"x": np.ones(3)}, "exp", np.exp(np.ones(3))),
+    "8-byte": (
+        {"x": np.zeros(3, np.int64), "at": np.array([1]), "update": np.array([2**40])},
+        SCATTER,
+        [0, 2**40, 0],
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", WORK)
+def test_refused_work_leaves_the_gpu_and_would_be_noticed_if_it_stayed(kind, monkeypatch):
+    inputs, step, expected = WORK[kind]
+    check = MetalCheck(monkeypatch)
+    result = check.runner.run(Job(pipeline_graph(inputs, [step]), inputs, "gpu"))
+    np.testing.assert_allclose(result.outputs["output"], expected, rtol=1e-12)
+    assert not check.refusals
+
+    monkeypatch.setattr(Op, "leaves_gpu", lambda self, dtypes: False)
+    check.runner.run(Job(pipeline_graph(inputs, [step]), inputs, "gpu"))
+    assert any(kind in refusal for refusal in check.refusals)

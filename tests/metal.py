@@ -1,0 +1,60 @@
+"""Hold plans against what MLX's Metal backend refuses, on a machine without it."""
+
+import math
+
+from opmill_ops import fusion, plan
+from opmill_ops.backend import mx
+from opmill_ops.runner import Runner
+from tests.support import LIMITS
+
+DECOMPOSITIONS = {"Cholesky", "Eig", "Eigh", "Inverse", "LUF", "QRF", "SVD"}
+MAX_INDEX_ARRAYS = 20
+MAX_FFT = 2**24
+
+
+def refusal(name, inputs, outputs):
+    """Why Metal refuses a primitive. Inputs and outputs are (name, shape, dtype)."""
+    if any(dtype == mx.float64 for _, _, dtype in inputs + outputs):
+        return "float64"
+    if "Scatter" in name and outputs[0][2].size == 8:
+        return "a scatter of 8-byte elements"
+    if name in DECOMPOSITIONS:
+        return "a decomposition"
+    if name in ("Gather", "Scatter") and len(inputs) - 1 - (name == "Scatter") > MAX_INDEX_ARRAYS:
+        return "too many index arrays"
+    if name == "FFT" and math.prod(outputs[0][1][-1:]) > MAX_FFT:
+        return "too long an FFT"
+    return None
+
+
+class MetalCheck:
+    """Runs "gpu" jobs on the CPU, and looks at each primitive of each plan that they compile.
+
+    What opmill moves to the CPU stream runs between plans, so all that is in one is GPU work.
+    """
+
+    def __init__(self, monkeypatch):
+        self.runner = Runner(LIMITS, compile_at_once=True)
+        self.refusals = []
+        self.primitives = 0
+        with fusion.fusing(False):
+            pass
+        monkeypatch.setattr(mx, "gpu", mx.cpu)
+        monkeypatch.setattr(mx, "compile", self._inspected)
+        monkeypatch.setattr(plan, "fusing", lambda enabled: fusion.fusing(False))
+
+    def _inspected(self, function):
+        def call(arrays):
+            results = function(arrays)
+            if results:
+                # The spare input is for plans that have none.
+                mx.export_function(self._see, lambda _, *a: function(list(a)), mx.array(0), *arrays)
+            return results
+
+        return call
+
+    def _see(self, record):
+        if record["type"] == "primitive":
+            self.primitives += 1
+            if reason := refusal(record["name"], record["inputs"], record["outputs"]):
+                self.refusals.append(f"{record['name']}: {reason}")
