@@ -1,9 +1,26 @@
 """The op registry as JSON. Importing it loads MLX, so a front end does that only when asked."""
 
+import json
+import math
 from functools import cache
 from typing import Any
 
+import numpy as np
+from pydantic.json_schema import GenerateJsonSchema
+
 from opmill_ops.errors import Invalid, NotFound
+
+
+class SchemaWriter(GenerateJsonSchema):
+    """Writes defaults as a client would, and no titles that only repeat a field's name."""
+
+    def encode_default(self, dft: Any) -> Any:
+        if isinstance(dft, float) and not math.isfinite(dft):
+            return json.dumps(dft)
+        return dft.name if isinstance(dft, np.dtype) else super().encode_default(dft)
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
 
 
 @cache
@@ -26,7 +43,7 @@ def describe_ops() -> dict[str, dict[str, Any]]:
                 }
                 for tensor in op.tensors
             ],
-            "attrs": op.attrs.model_json_schema(),
+            "attrs": op.attrs.model_json_schema(schema_generator=SchemaWriter),
         }
         for name, op in sorted(OPS.items())
     }

@@ -1,5 +1,6 @@
 """The OpenAPI document. `python -m opmill.openapi > openapi/openapi.json` writes it."""
 
+import json
 import sys
 from typing import Any
 
@@ -10,7 +11,7 @@ from pydantic.json_schema import models_json_schema
 
 from opmill import catalog
 from opmill.schemas import replies, requests
-from opmill.web.problems import HEADERS, PROBLEM_JSON
+from opmill.web.problems import HEADERS, PROBLEM_JSON, describe_problem
 from opmill.web.routing import reference
 from opmill.web.security import is_public
 
@@ -24,20 +25,22 @@ _SCHEMAS = (
     replies.StreamLine,
     replies.Failure,
 )
+# What each status means, and a typical code.
 _ERRORS = {
-    400: "The body can't be read.",
-    401: "The API key is missing or wrong.",
-    403: "The key may not change models, or with no key the Host or Origin is foreign.",
-    404: "No such model, version or op.",
-    409: "The state of the store is in the way.",
-    413: "Past the limit that `limit` names.",
-    422: "Readable, but wrong.",
-    429: "The queue is full.",
-    500: "opmill's fault or the device's.",
-    503: "The engine is not running.",
-    504: "Past the deadline.",
+    400: ("The body can't be read.", "invalid_json"),
+    401: ("The API key is missing or wrong.", "unauthorized"),
+    403: ("The key may not change models, or the Host or Origin is foreign.", "read_only_key"),
+    404: ("No such model, version or op.", "model_not_found"),
+    409: ("The state of the store is in the way.", "model_in_use"),
+    413: ("Past the setting that `limit` names.", "limit_exceeded"),
+    422: ("Readable, but wrong.", "invalid_request"),
+    429: ("The queue is full.", "queue_full"),
+    500: ("opmill's fault or the device's.", "internal_error"),
+    503: ("The engine is not running.", "not_ready"),
+    504: ("Past the deadline.", "deadline_exceeded"),
 }
-_TAGS = ("Pipelines", "Models", "Service")
+# In the order in which to try them out.
+_TAGS = ("Pipelines", "Models", "Service", "Cleaning up")
 
 
 def build(app: FastAPI) -> dict[str, Any]:
@@ -57,6 +60,7 @@ def build(app: FastAPI) -> dict[str, Any]:
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             _complete(path, method, operation)
+    document["paths"]["/v1/ops"]["get"]["description"] = _op_table()
     document["paths"] = dict(sorted(document["paths"].items(), key=_page_order))
     return document
 
@@ -89,17 +93,21 @@ def _statuses(path: str, method: str) -> list[int]:
 
 
 def _error_reply(status: int) -> dict[str, Any]:
+    meaning, code = _ERRORS[status]
+    example = describe_problem(status, code, "What to change.") | {"request_id": "1"}
     return {
-        "description": _ERRORS[status],
+        "description": meaning,
         "headers": {name: {"schema": {"type": "string"}} for name in HEADERS.get(status, ())},
-        "content": {PROBLEM_JSON: {"schema": reference(replies.Problem)}},
+        "content": {PROBLEM_JSON: {"schema": reference(replies.Problem), "example": example}},
     }
 
 
 def _request_schemas() -> dict[str, Any]:
     """Pydantic's, with the short forms that validators accept and a step for each op."""
     schemas: dict[str, Any] = models_json_schema(
-        [(schema, "validation") for schema in _SCHEMAS], ref_template=_PREFIX + "{model}"
+        [(schema, "validation") for schema in _SCHEMAS],
+        ref_template=_PREFIX + "{model}",
+        schema_generator=catalog.SchemaWriter,
     )[1]["$defs"]
     tensor, step = schemas["Tensor"], schemas["Step"]
     schemas["Tensor"] = {"anyOf": [tensor, tensor["properties"]["data"] | {"title": "Bare data"}]}
@@ -113,15 +121,30 @@ def _request_schemas() -> dict[str, Any]:
     return schemas | ops
 
 
-def _step_schema(op: dict[str, Any]) -> dict[str, Any]:
-    inputs = [
-        f"`{tensor['name']}`{' (any number)' * tensor['variadic']}"
-        f"{' (optional)' * tensor['optional']}"
+def _op_table() -> str:
+    """Swagger UI draws only the schemas in view, so a browser's search needs this list."""
+    rows = ["| Op | Inputs | Attributes | Does |", "|---|---|---|---|"]
+    for name, op in catalog.describe_ops().items():
+        attrs = [
+            f"{attr}={json.dumps(schema['default'])}" if "default" in schema else attr
+            for attr, schema in op["attrs"]["properties"].items()
+        ]
+        summary = op["doc"].split("\n\n")[0].replace("\n", " ").replace("|", "\\|")
+        rows.append(f"| **{name}** | {_inputs(op)} | {', '.join(attrs)} | {summary} |")
+    return "\n".join(rows)
+
+
+def _inputs(op: dict[str, Any]) -> str:
+    return ", ".join(
+        tensor["name"] + "..." * tensor["variadic"] + "?" * tensor["optional"]
         for tensor in op["inputs"]
-    ]
+    )
+
+
+def _step_schema(op: dict[str, Any]) -> dict[str, Any]:
     return {
         "title": f"op.{op['name']}",
-        "description": f"{op['doc']}\n\nInputs: {', '.join(inputs) or 'none'}.",
+        "description": f"{op['doc']}\n\nInputs: {_inputs(op) or 'none'}",
         "type": "object",
         "additionalProperties": False,
         "required": ["op"],

@@ -29,8 +29,8 @@ _BITS = (
 )
 
 # The codec checks these in bulk; pydantic would visit every element.
-Data = Annotated[Any, WithJsonSchema({"type": ["array", "number", "boolean", "string"]})]
-Base64 = Annotated[Any, WithJsonSchema({"type": "string", "contentEncoding": "base64"})]
+Data = Annotated[Any, WithJsonSchema({"type": ["array", "number", "boolean", "string", "null"]})]
+Base64 = Annotated[Any, WithJsonSchema({"type": ["string", "null"], "contentEncoding": "base64"})]
 Numbers = Annotated[Any, WithJsonSchema({"type": ["number", "array"], "items": {"type": "number"}})]
 
 

@@ -22,7 +22,7 @@ from opmill_ops.errors import OpmillError
 from opmill_ops.limits import Limits
 from opmill_ops.options import ModelOptions
 
-router = APIRouter(route_class=DirectRoute, tags=["Models"])
+router = APIRouter(route_class=DirectRoute)
 
 _PATH = "/v1/models/{name:path}"
 _FILE = {"type": "string", "format": "binary"}
@@ -34,7 +34,12 @@ _ONNX_CONTENT = {
             "required": ["model"],
             "properties": {
                 "model": _FILE | {"description": "The ONNX file."},
-                "data": {"type": "array", "items": _FILE, "description": "Its external data."},
+                "data": {
+                    "type": "array",
+                    "items": _FILE,
+                    "default": [],
+                    "description": "Its external data.",
+                },
             },
         }
     },
@@ -43,6 +48,7 @@ _ONNX_CONTENT = {
 
 @router.put(
     _PATH,
+    tags=["Models"],
     summary="Store a model",
     status_code=201,
     response_model=ModelDescription,
@@ -68,7 +74,7 @@ async def put_model(request: Request) -> Response:
     return Json(_description(model), 201, {"Location": f"{name}?version={model.version}"})
 
 
-@router.get("/v1/models", summary="List the models", response_model=ModelList)
+@router.get("/v1/models", tags=["Models"], summary="List the models", response_model=ModelList)
 async def list_models(request: Request) -> Response:
     statuses = await context_of(request).engine.list_models()
     return Json({"models": [_summary(status) for status in statuses]})
@@ -76,6 +82,7 @@ async def list_models(request: Request) -> Response:
 
 @router.get(
     _PATH,
+    tags=["Models"],
     summary="Describe a model",
     response_model=ModelDescription,
     openapi_extra=parameters(examples.MODEL_NAME, VersionQuery),
@@ -89,6 +96,7 @@ async def describe_model(request: Request) -> Response:
 
 @router.delete(
     _PATH,
+    tags=["Cleaning up"],
     summary="Delete a model",
     status_code=204,
     openapi_extra=parameters(examples.MODEL_NAME, VersionQuery),
@@ -103,6 +111,7 @@ async def delete_model(request: Request) -> Response:
 @router.put("/v1/check", include_in_schema=False)  # what `curl -T` sends
 @router.post(
     "/v1/check",
+    tags=["Models"],
     summary="Check an ONNX file",
     response_model=CheckReply,
     openapi_extra=request_body(_ONNX_CONTENT),

@@ -41,7 +41,7 @@ router = APIRouter(route_class=DirectRoute)
 )
 async def run_pipeline(request: Request) -> Response:
     """A step's `inputs` are names or numbers. `_`, the default, is the previous result.
-    Each op's attributes are under **Schemas**, as `op.NAME`, and at `/v1/ops`.
+    `GET /v1/ops` below has a table of the ops, and **Schemas** has each as `op.NAME`.
     """
     started = perf_counter()
     return await _answer(request, await _read_pipeline(request), started)
@@ -56,7 +56,9 @@ async def run_pipeline(request: Request) -> Response:
     | request_body(json_content(ModelRun, examples.MODEL_RUN)),
 )
 async def run_model(request: Request) -> Response:
-    """Runs the newest version, or `version`. Inputs with no `dtype` take the model's."""
+    """Runs the newest version, or `version`. Inputs with no `dtype` take the model's.
+    To try the example, first store its model with `PUT /v1/models/{name}`.
+    """
     started = perf_counter()
     return await _answer(request, await _read_model_run(request), started)
 

@@ -55,6 +55,8 @@ STATUSES: dict[type, int] = {
     Unavailable: 503,
     DeadlineExceeded: 504,
 }
+# Python knows RFC 9110's names for these only from 3.13.
+_RENAMED = {413: "Content Too Large", 422: "Unprocessable Content"}
 HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     429: {"Retry-After": "1"},
@@ -66,14 +68,14 @@ def problem(error: OpmillError) -> dict[str, Any]:
     status = next(STATUSES[kind] for kind in type(error).__mro__ if kind in STATUSES)
     if status == 500:
         logger.error("%s", error.detail)
-    standard = {
-        "type": "about:blank",
-        "title": HTTPStatus(status).phrase,
-        "status": status,
-        "code": error.code,
-        "detail": error.detail,
-    }
-    return standard | error.fields | standard | {"request_id": logs.request_id.get()}
+    standard = describe_problem(status, error.code, error.detail)
+    located = {name: value for name, value in error.fields.items() if name not in standard}
+    return standard | located | {"request_id": logs.request_id.get()}
+
+
+def describe_problem(status: int, code: str, detail: str) -> dict[str, Any]:
+    title = _RENAMED.get(status, HTTPStatus(status).phrase)
+    return {"type": "about:blank", "title": title, "status": status, "code": code, "detail": detail}
 
 
 def error_response(error: OpmillError, scope: Scope) -> Response:

@@ -1,5 +1,6 @@
 """Routes whose endpoints read their own requests, and how to describe them in OpenAPI."""
 
+import re
 from typing import Any
 
 from fastapi.routing import APIRoute
@@ -21,6 +22,8 @@ class DirectRoute(APIRoute):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.operation_id = self.unique_id = self.name
+        # Starlette's would take `m%0A` in a path for `m`.
+        self.path_regex = re.compile(self.path_regex.pattern + r"\Z", re.DOTALL)
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         if ("GET" if scope["method"] == "HEAD" else scope["method"]) not in (self.methods or ()):
