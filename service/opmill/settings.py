@@ -2,6 +2,7 @@
 
 import dataclasses
 import ipaddress
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -19,9 +20,17 @@ from pydantic import (
 from pydantic import ByteSize as _ByteSize
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from opmill.memory import host_memory
 from opmill_ops.limits import Limits
 
 _BYTE_SIZE = TypeAdapter(_ByteSize)
+
+
+def _folder(path: Path) -> Path:
+    path = path.expanduser().absolute()
+    if os.path.isfile(path):  # noqa: PTH113 - pathlib's raises on a parent that we may not enter
+        raise ValueError(f"{path} is a file, not a folder.")
+    return path
 
 
 def _split(value: Any) -> Any:
@@ -34,7 +43,7 @@ def _split(value: Any) -> Any:
 
 
 Bytes = Annotated[PositiveInt, BeforeValidator(lambda size: int(_BYTE_SIZE.validate_python(size)))]
-Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Folder = Annotated[Path, AfterValidator(_folder)]
 Key = Annotated[SecretStr, Field(min_length=1)]
 Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)]
@@ -111,8 +120,10 @@ class Settings(BaseSettings):
     """Files in one upload."""
     max_store_bytes: Bytes = 256 << 30
     """All versions of all models."""
-    max_run_bytes: Bytes = Limits.max_run_bytes
-    """Memory for one run."""
+    max_run_bytes: Bytes = Field(
+        default_factory=lambda: min(Limits.max_run_bytes, host_memory() // 2)
+    )
+    """Memory for one run; by default 8 GiB, or half of the memory if that is less."""
     max_run_seconds: PositiveFloat = 120
     """Time for one run or stream. The engine is restarted if that is the only way to stop it."""
     max_load_seconds: PositiveFloat = 600

@@ -194,7 +194,9 @@ class Link:
         for call in list(self.calls.values()):
             call.resent += 1
             if call.resent > _MAX_RESENDS:
-                self.deliver([(call.id, Unavailable("The engine keeps stopping. Try again later."))])
+                self.deliver(
+                    [(call.id, Unavailable("The engine keeps stopping. Try again later."))]
+                )
             else:
                 self._connections[call.route].send(call.id, call.body)
 

@@ -2,23 +2,21 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from opmill.engine.messages import Declared
 from opmill.engine.wire import Description
 from opmill.store.catalog import Revision, folder_stamp, reading
 from opmill.store.manifest import PIPELINE_FILE, Reference, read_manifest
 from opmill.store.pipelines import read_pipeline
-from opmill_ops.device import total_memory
 from opmill_ops.errors import Invalid, OpmillError
 from opmill_ops.graph import Graph, Port
+from opmill_ops.limits import Limits
 from opmill_ops.model import Model, prepare
 from opmill_ops.onnx.importer import import_onnx
 from opmill_ops.options import ModelOptions
 from opmill_ops.pipeline import build_pipeline
-from opmill_ops.runner import Runner
+from opmill_ops.runner import Job, Launch, Runner
 
 
 @dataclass(eq=False)
@@ -33,6 +31,23 @@ class Loaded:
     follows_newest: bool = False
     """It was the newest version when it was loaded, so nobody asked for it by number."""
     evicted: bool = False
+
+
+class TrialRunner(Runner):
+    """For the runs that loading and warming up make. What should last of them is the compiled
+    kernels, which all threads share; their plans would only keep weights alive."""
+
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(limits, compile_at_once=True)
+        self._graphs: set[Graph] = set()
+
+    def launch(self, jobs: Sequence[Job]) -> Launch:
+        self._graphs.update(job.graph for job in jobs)
+        return super().launch(jobs)
+
+    def forget_all(self) -> None:
+        while self._graphs:
+            self.forget(self._graphs.pop())
 
 
 def load(revision: Revision, needs: Sequence[Loaded], runner: Runner) -> Loaded:
@@ -59,15 +74,6 @@ def finder(calls: Sequence[Reference], models: Sequence[Loaded]) -> Callable[...
         return by_call[name, version].model.graph
 
     return find
-
-
-def available_memory() -> int:
-    """The device's memory, or the container's share of the host's if that is less."""
-    allowed = total_memory()
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            allowed = min(allowed, int(Path("/sys/fs/cgroup", limit).read_text()))
-    return allowed
 
 
 def _prepare(revision: Revision, needs: Sequence[Loaded], runner: Runner) -> Model:

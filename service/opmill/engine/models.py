@@ -6,20 +6,22 @@ import queue
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opmill.engine.blame import LOADS, Pulse
-from opmill.engine.loading import Loaded, available_memory, load
+from opmill.engine.loading import Loaded, TrialRunner, load
 from opmill.engine.messages import Device
 from opmill.engine.supervisor import Boot
-from opmill.engine.trouble import as_reply
+from opmill.engine.trouble import as_reply, check_device
 from opmill.engine.wire import Survey, Unload
+from opmill.memory import host_memory
 from opmill.store.catalog import Catalog, Revision, folder_bytes
+from opmill_ops.device import total_memory
 from opmill_ops.errors import NotFound, OpmillError, Unsupported
 from opmill_ops.onnx.importer import import_onnx
-from opmill_ops.runner import Runner
 
 if TYPE_CHECKING:
     from opmill.engine.runs import Runs
@@ -50,11 +52,12 @@ class Models:
         self._blame = boot.blame
         self._device = device
         self._pulse = Pulse(boot.pulse, LOADS)
-        self._budget = boot.settings.max_loaded_bytes or available_memory() // 2
+        self._budget = boot.settings.max_loaded_bytes or min(host_memory(), total_memory()) // 2
         self._failures: dict[int, _Failure] = {}
         self._tasks: queue.PriorityQueue[tuple[int, int, Callable[[], None]]]
         self._tasks = queue.PriorityQueue()
         self._serial = itertools.count()
+        self._has_garbage = False
 
     @property
     def nbytes(self) -> int:
@@ -76,10 +79,11 @@ class Models:
         self._tasks.put((priority, next(self._serial), task))
 
     def serve(self) -> None:
-        self._runner = Runner(self._settings.limits, compile_at_once=True)
+        self._runner = TrialRunner(self._settings.limits)
         if self._settings.warm_up:
-            for name in self.catalog.names():
-                self.submit(partial(self._preload, name), PRELOAD)
+            with suppress(OpmillError):
+                for name in self.catalog.names():
+                    self.submit(partial(self._preload, name), PRELOAD)
         tidied = time.monotonic()
         while True:
             with suppress(queue.Empty):
@@ -87,30 +91,32 @@ class Models:
             if time.monotonic() > tidied + 1:
                 self._tidy()
                 tidied = time.monotonic()
+            # Only here does no frame of this thread hold what it has let go.
+            if self._has_garbage and self._tasks.empty():
+                self._has_garbage = False
+                self.runs.release()
 
     def require(self, revision: Revision, *, retry: bool = False) -> Loaded:
         if (model := self.get(revision)) is not None:
             return model
         failure = self._failures.get(revision.key)
         if failure and not retry and time.monotonic() < failure.retry_at:
-            raise failure.error.with_traceback(None)
+            raise copy(failure.error)
         needs = [self.require(need, retry=retry) for need in revision.needs]
         self._make_room(folder_bytes(revision.folder), needs)
         began = time.monotonic()
         try:
             with self._working(revision.key):
                 model = load(revision, needs, self._runner)
-        except Exception as cause:
-            error = as_reply(cause, self._device).at(model=revision.name)
+        except OpmillError as error:
+            error.at(model=revision.name)
             if revision.version is not None and not isinstance(error, NotFound):
                 log.error("%s failed to load: %s", revision.folder, error.detail)
-                self._failures[revision.key] = _Failure(
-                    revision, error, time.monotonic() + _RETRY_SECONDS
-                )
-            self.runs.release()
-            raise error from None
+                # A copy, since the frames of one that is raised hold on to the model's file.
+                retry_at = time.monotonic() + _RETRY_SECONDS
+                self._failures[revision.key] = _Failure(revision, copy(error), retry_at)
+            raise
         log.info("Loaded %s in %.2f s", revision.name, time.monotonic() - began)
-        self._runner.forget(model.model.graph)
         self._failures.pop(revision.key, None)
         self.loaded[revision.key] = model
         if revision.version is not None:
@@ -124,8 +130,6 @@ class Models:
                 import_onnx(path, self._settings.limits)
         except Unsupported as error:
             return list(error.fields["problems"])
-        finally:
-            self.runs.release()
         return []
 
     def unload(self, which: Unload) -> None:
@@ -143,8 +147,12 @@ class Models:
             self._pulse.mark([task_id])
             try:
                 yield
+            except Exception as error:
+                raise as_reply(error, self._device) from None
             finally:
                 self._pulse.mark()
+                self._runner.forget_all()
+                self._has_garbage = True
 
     def _settle_in(self, model: Loaded) -> None:
         model.follows_newest = self._is_stored(model.revision, None)
@@ -161,10 +169,9 @@ class Models:
     def _warm_up(self, key: int) -> None:
         task_id = key ^ 1  # made-up inputs that kill the engine say nothing against the model
         if (model := self.loaded.get(key)) and task_id not in self._blame.suspects:
-            with self._working(task_id):
+            with suppress(OpmillError), self._working(task_id):
                 model.model.warm_up(self._runner, self._device)
-            # What lasts is the compiled kernels, which all threads share.
-            self._runner.forget(model.model.graph)
+                check_device(self._device)
 
     def _make_room(self, nbytes: int, keep: Iterable[Loaded]) -> None:
         kept = set(keep)
@@ -210,4 +217,5 @@ class Models:
                 model.evicted = True
                 del self.loaded[key]
         if doomed:
-            self.runs.release()
+            self._has_garbage = True
+            self.runs.release()  # now too, since a load may be about to need the room

@@ -5,7 +5,6 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-
 from opmill.engine.loading import Loaded, finder
 from opmill.engine.wire import Program
 from opmill_ops.graph import Graph, Port

@@ -64,7 +64,7 @@ class Runs(Hub):
                 release_memory()
 
     def release(self) -> None:
-        """From the loader: give back the memory of models that it has let go."""
+        """From the loader: give back the memory that it has let go."""
 
         def collect() -> None:
             self._programs.drop_evicted()
@@ -144,7 +144,7 @@ class Runs(Hub):
                     lambda: self._admit(ticket, models) if ticket.id in self.tickets else None
                 )
         except OpmillError as error:
-            self.post(partial(self._answer, ticket, error))
+            self.post(partial(self._answer, ticket, as_reply(error, self._device)))
 
     def _enqueue(self, ticket: Ticket) -> None:
         order = ticket.order

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-
 from opmill.engine.hub import Peer
 from opmill.engine.loading import Loaded
 from opmill.engine.messages import Device, RunResult, StreamedStep

@@ -21,9 +21,13 @@ def as_reply(error: Exception, device: Device) -> OpmillError:
     if isinstance(error, MemoryError):
         return LimitExceeded("The server has too little free memory for this.", "out_of_memory")
     log.error("The engine met an unexpected error", exc_info=error)
+    check_device(device)
+    return EngineFault(f"The engine failed ({type(error).__name__}); its log has the details.")
+
+
+def check_device(device: Device) -> None:
     if not is_healthy(device):
         give_up("The device is no longer usable")
-    return EngineFault(f"The engine failed ({type(error).__name__}); its log has the details.")
 
 
 def give_up(reason: str) -> NoReturn:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from opmill.faults import Unavailable
 from opmill.store.manifest import (
     MANIFEST,
     Damaged,
@@ -62,6 +63,8 @@ class Catalog:
             return sorted(p.name for p in self.root.iterdir() if MODEL_NAME.fullmatch(p.name))
         except (FileNotFoundError, NotADirectoryError):
             return []
+        except OSError as error:
+            raise Unavailable(f"The model store can't be read: {error.strerror}.") from None
 
     def versions(self, name: str) -> tuple[int, ...]:
         listing = self._listing(name)

@@ -2,12 +2,13 @@ import re
 
 import pytest
 from pydantic import ValidationError
+from pydantic_core import PydanticUndefined
 
 from opmill.settings import Settings
 
 
 def shown(name, default):
-    if default is None or default == ():
+    if default in (None, (), PydanticUndefined):
         return ""
     if name.endswith("_bytes"):
         return f"`{default >> 30}GiB`" if default >= 1 << 30 else f"`{default >> 20}MiB`"

@@ -1,0 +1,16 @@
+"""How much memory this process can count on."""
+
+import os
+import resource
+from contextlib import suppress
+from pathlib import Path
+
+
+def host_memory() -> int:
+    """The machine's memory, or less under a container's limit or a `ulimit`."""
+    caps = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    caps += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            caps.append(int(Path("/sys/fs/cgroup", limit).read_text()))
+    return min(cap for cap in caps if cap > 0)
