@@ -3,10 +3,11 @@
 import pickle
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opmill.engine.loading import Loaded, finder
 from opmill.engine.wire import Program
+from opmill_ops.gradients import with_gradients
 from opmill_ops.graph import Graph, Port
 from opmill_ops.pipeline import build_pipeline
 from opmill_ops.runner import Runner
@@ -67,7 +68,9 @@ class Programs:
         if program.steps is None:
             graph = models[0].model.graph
             if program.outputs:
-                graph = graph.select(program.outputs)
+                chosen = graph.select(program.outputs)
+                # The value to differentiate may need nodes that the chosen outputs don't.
+                graph = replace(graph, outputs=chosen.outputs) if program.gradients else chosen
         else:
             graph = build_pipeline(
                 [Port(name) for name in program.inputs],
@@ -76,8 +79,4 @@ class Programs:
                 models=finder(program.calls, models),
                 limits=self._runner.limits,
             )
-        if not program.gradients:
-            return graph
-        from opmill_ops.gradients import with_gradients
-
-        return with_gradients(graph, *program.gradients)
+        return with_gradients(graph, *program.gradients) if program.gradients else graph

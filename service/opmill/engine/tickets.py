@@ -11,6 +11,7 @@ from opmill.engine.programs import Built
 from opmill.engine.wire import Order, bytes_in, past_limit, timed_out
 from opmill.settings import Settings
 from opmill_ops.errors import DeadlineExceeded, LimitExceeded, OpmillError
+from opmill_ops.gradients import GRADIENT_PREFIX
 from opmill_ops.model import Tensors
 from opmill_ops.runner import Job, Result
 from opmill_ops.stepping import StepResult, run_steps
@@ -79,8 +80,6 @@ class Ticket:
         outputs = dict(self._trim(result.outputs)) if self._trim else result.outputs
         gradients = None
         if wanted := self.order.program.gradients:
-            from opmill_ops.gradients import GRADIENT_PREFIX
-
             gradients = {
                 name: outputs.pop(GRADIENT_PREFIX + name) for name in dict.fromkeys(wanted.wrt)
             }

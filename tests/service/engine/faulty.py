@@ -7,7 +7,7 @@ import resource
 import signal
 import time
 
-CRASH, HANG, RAISE, WEDGE_DEVICE, SLOW = range(9001, 9006)
+CRASH, HANG, RAISE, WEDGE_DEVICE, HELD = range(9001, 9006)
 POISON = b"a file that crashes the parser"
 
 
@@ -35,8 +35,10 @@ def main(boot):
             trouble.is_healthy = lambda device: False
         if seeds & {RAISE, WEDGE_DEVICE}:
             raise RuntimeError("the device failed")
-        if SLOW in seeds:
-            time.sleep(0.3)
+        if HELD in seeds:
+            while not (boot.scratch / "go").exists():
+                time.sleep(0.005)
+            (boot.scratch / "go").unlink()
         return real_launch(self, jobs)
 
     def import_onnx(path, limits):
