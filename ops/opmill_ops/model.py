@@ -8,6 +8,8 @@ from typing import Any
 from opmill_ops.device import Device
 from opmill_ops.graph import Graph, Port
 from opmill_ops.options import ModelOptions
+from opmill_ops.passes.editor import Rewriter
+from opmill_ops.passes.optimize import optimize
 from opmill_ops.runner import Runner
 from opmill_ops.tensors import HostValue
 
@@ -37,7 +39,12 @@ class Model:
 
 
 def prepare(graph: Graph, options: ModelOptions, runner: Runner) -> Model:
-    return Model(graph)
+    rewriter = Rewriter(graph)
+    # A pipeline's steps and constants are part of its interface, and stay as they were written.
+    if all(node.step is None for node in graph.nodes):
+        del graph
+        optimize(rewriter, runner.limits)
+    return Model(rewriter.settle())
 
 
 def _describe_port(port: Port) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Rewrites that make a Graph faster and leave its answers alone."""
+"""Rewrites of a model's graph, one to a file. `optimize.py` puts them in order."""
