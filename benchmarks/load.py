@@ -19,6 +19,10 @@ from opmill_ops.tensors import HostArray
 
 SCRIPT = Path(__file__).with_suffix(".lua")
 WARM_UP_SECONDS = 8
+# wrk leaves out the requests in flight at the end, which counts against a slow server. So a run
+# is stretched, up to MAX_STRETCH times, to give each connection this many replies.
+REPLIES_EACH = 10
+MAX_STRETCH = 4
 
 
 @dataclass(frozen=True)
@@ -68,18 +72,20 @@ def wrk(server: Server, traffic: Traffic, connections: int, seconds: float) -> F
     }
 
 
-def warm_up(server: Server, traffic: Traffic, connections: int) -> None:
-    """Apply load until the rate is level, or for WARM_UP_SECONDS."""
+def warm_up(server: Server, traffic: Traffic, connections: int) -> float:
+    """Apply load until the rate is level, or for WARM_UP_SECONDS, and return the last rate."""
     end = time.monotonic() + WARM_UP_SECONDS
-    before = 0.0
+    rate = 0.0
     while time.monotonic() < end:
-        rate = wrk(server, traffic, connections, 1)["requests/s"]
+        before, rate = rate, wrk(server, traffic, connections, 1)["requests/s"]
         if rate and math.isclose(rate, before, rel_tol=0.15):
-            return
-        before = rate
+            break
+    return rate
 
 
 def throughput(server: Server, traffic: Traffic, connections: int, seconds: float) -> Figures:
     error = verify(server, traffic, connections)
-    warm_up(server, traffic, connections)
-    return {**wrk(server, traffic, connections, seconds), "error": error}
+    rate = warm_up(server, traffic, connections)
+    needed = REPLIES_EACH * connections / rate if rate else math.inf
+    stretched = min(max(seconds, needed), MAX_STRETCH * seconds)
+    return {**wrk(server, traffic, connections, stretched), "error": error}

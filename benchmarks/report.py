@@ -43,6 +43,7 @@ def format_figure(value: object) -> str:
 
 def markdown(table: Table, rows: Mapping[str, Mapping[str, Figures]]) -> str:
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+    columns.sort(key=lambda column: not column.startswith("opmill"))
     grid = [["", *columns, *table.ratios], ["---", *["---:"] * (len(columns) + len(table.ratios))]]
     for label, row in rows.items():
         cells = {column: next(iter(figures.values())) for column, figures in row.items()}

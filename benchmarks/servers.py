@@ -134,8 +134,9 @@ class Opmill(Server):
         """`target` is the model's name, with any upload options as a query."""
         self.call("PUT", f"/v1/models/{target}", model)
 
-    def describe_device(self) -> Any:
-        return json.loads(self.call("GET", "/v1/device"))
+    def describe_device(self) -> dict[str, str]:
+        facts = json.loads(self.call("GET", "/v1/device"))
+        return {key: facts[key] for key in ("device", "backend", "name", "blas")}
 
 
 def python_with(name: str, *requirements: str) -> Path:
