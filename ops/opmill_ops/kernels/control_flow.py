@@ -90,7 +90,10 @@ def scan(
             state = _emit(body(*state, *entries), outputs)
             turns.end(state)
         placed = zip(outputs, *placements, strict=True)
-        return (*state, *(output.stacked(axis, reverse=bool(back)) for output, axis, back in placed))
+        return (
+            *state,
+            *(output.stacked(axis, reverse=bool(back)) for output, axis, back in placed),
+        )
 
 
 @op("Scan", until=8, pipeline=False)

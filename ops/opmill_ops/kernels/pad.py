@@ -34,13 +34,12 @@ def pad(
         raise Invalid(detail, "invalid_attribute")
     kept, margins = {}, {}
     for axis, before, after in zip(resolved, pads, pads[len(resolved) :], strict=False):
+        length = check_length(before + x.shape[axis] + after)
+        if length < 0:
+            raise Invalid(f"`pads` removes more than all of axis {axis}.", "invalid_attribute")
         kept[axis] = range(max(-before, 0), x.shape[axis] + min(after, 0))
-        if kept[axis].start > kept[axis].stop:
-            detail = f"`pads` removes more than the {x.shape[axis]} entries of axis {axis}."
-            raise Invalid(detail, "invalid_attribute")
-        check_length(before + x.shape[axis] + after)
-        if before > 0 or after > 0:
-            margins[axis] = max(before, 0), max(after, 0)
+        if length > len(kept[axis]):
+            margins[axis] = (max(before, 0), max(after, 0)) if kept[axis] else (length, 0)
     x = cut(x, kept)
     if mode == "constant":
         return _surround(x, margins, constant_value)
@@ -95,9 +94,7 @@ def pad_v2(x: Float, /, *, pads: list[int], mode: Mode, value: float) -> mx.arra
 
 
 @op("CenterCropPad")
-def center_crop_pad(
-    x: Movable, /, *, shape: list[Size], axes: list[int] | None = None
-) -> mx.array:
+def center_crop_pad(x: Movable, /, *, shape: list[Size], axes: list[int] | None = None) -> mx.array:
     """Bring `axes`, or all axes, to the sizes in `shape`: crop the middle, or pad with zeros."""
     resolved = resolve_axes(axes, x.ndim)
     if len(shape) != len(resolved):

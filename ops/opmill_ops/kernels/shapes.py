@@ -9,6 +9,7 @@ from opmill_ops.kernels.axes import resolve_axes, resolve_axis
 from opmill_ops.op import op
 from opmill_ops.params import Movable, Positive, Size
 from opmill_ops.trace import current
+from opmill_ops.views import reshaped
 
 
 @op("Shape", shape_only=True)
@@ -29,7 +30,7 @@ def reshape(x: Movable, /, *, shape: list[int], allowzero: bool = False) -> mx.a
 
     One size may be -1, for what is left. A 0 keeps the input's size, unless `allowzero` is set.
     """
-    check_rank(len(shape))
+    _check_rank(len(shape))
     sizes = list(shape)
     if not allowzero:
         for axis, old in enumerate(x.shape[: len(sizes)]):
@@ -41,28 +42,34 @@ def reshape(x: Movable, /, *, shape: list[int], allowzero: bool = False) -> mx.a
             f"The {x.size} elements of shape {list(x.shape)} don't fill shape {shape}.",
             "invalid_shape",
         )
-    return x.reshape(sizes)
+    return reshaped(x, sizes)
 
 
 @op("Flatten")
 def flatten(x: Movable, /, *, axis: int = 1) -> mx.array:
     """Make a matrix: the axes before `axis` become its rows, and the others its columns."""
     split = axis if axis == x.ndim else resolve_axis(axis, x.ndim)
-    return x.reshape(math.prod(x.shape[:split]), math.prod(x.shape[split:]))
+    return reshaped(x, (math.prod(x.shape[:split]), math.prod(x.shape[split:])))
 
 
 @op("Squeeze")
 def squeeze(x: Movable, /, *, axes: list[int] | None = None) -> mx.array:
     """Remove these axes of size 1, or all such axes."""
-    if not axes:
-        return x.squeeze()
-    return x.squeeze(sorted({resolve_axis(axis, x.ndim) for axis in axes}))
+    ones = {axis for axis, size in enumerate(x.shape) if size == 1}
+    removed = {resolve_axis(axis, x.ndim) for axis in axes} if axes else ones
+    if not removed <= ones:
+        detail = f"Only axes of size 1 can be removed, and the shape is {list(x.shape)}."
+        raise Invalid(detail, "invalid_shape")
+    return reshaped(x, [size for axis, size in enumerate(x.shape) if axis not in removed])
 
 
 @op("Unsqueeze", aliases=("expand_dims",))
 def unsqueeze(x: Movable, /, *, axes: list[int]) -> mx.array:
     """Add axes of size 1 at these positions of the result."""
-    return mx.expand_dims(x, resolve_axes(axes, check_rank(x.ndim + len(axes))))
+    sizes = list(x.shape)
+    for axis in sorted(resolve_axes(axes, _check_rank(x.ndim + len(axes)))):
+        sizes.insert(axis, 1)
+    return reshaped(x, sizes)
 
 
 @op("Transpose", aliases=("permute",))
@@ -84,7 +91,7 @@ def swap_axes(x: Movable, /, *, axis1: int = -2, axis2: int = -1) -> mx.array:
 @op("Expand", aliases=("broadcast_to",))
 def expand(x: Movable, /, *, shape: list[Size]) -> mx.array:
     """Broadcast against `shape`. A 1 there keeps the input's size."""
-    check_rank(len(shape))
+    _check_rank(len(shape))
     return mx.broadcast_to(x, mx.broadcast_shapes(x.shape, shape))
 
 
@@ -120,7 +127,7 @@ def space_to_depth(
     return x.reshape(batch, channels * blocksize**2, height, width)
 
 
-def check_rank(rank: int) -> int:
+def _check_rank(rank: int) -> int:
     """Refuse a result's rank before working out its shape, which takes longer with each axis."""
     current().run.limits.check("max_rank", rank, "A result has {} axes")
     return rank
