@@ -47,7 +47,7 @@ def check_model(model, inputs, other=None):
     expected = run_onnxruntime(model, inputs)
     graph = model_graph(model)
     assert_same(list(run_graph(graph, inputs).values()), expected)
-    other = other or {name: np.flip(array).copy() for name, array in inputs.items()}
+    other = other or {name: np.array(np.flip(array)) for name, array in inputs.items()}
     requests = [inputs, other, inputs]
     answers = [expected, run_onnxruntime(model, other), expected]
     results = run_batch(graph, requests)
@@ -64,7 +64,7 @@ def check_node(op_type, *tensors, fed=(0,), opset=23, outputs=1, other=None, **a
     sources = ["" if tensor is None else f"x{i}" for i, tensor in enumerate(tensors)]
     results = [f"y{i}" for i in range(outputs)]
     node = helper.make_node(op_type, sources, results, **attrs)
-    second = other and {f"x{i}": other[i] for i in fed}
+    second = other and {f"x{i}": np.asarray(other[i]) for i in fed}
     return check_model(make_model([node], inputs, results, constants, opset), inputs, second)
 
 
