@@ -113,7 +113,7 @@ def one_hot(
     """Mark each index along a new axis of size `depth`.
 
     `values` is [off, on], by default float32 [0, 1]. Negative indices count from the end, and
-    those out of range mark nothing.
+    those out of range mark nothing. A step's inputs are in ONNX's order: indices, depth, values.
     """
     if not 1 <= depth < 2**31:
         raise Invalid("`depth` must be 1 or more, and under 2**31.", "invalid_attribute")

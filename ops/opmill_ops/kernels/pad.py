@@ -26,7 +26,8 @@ def pad(
 ) -> mx.array:
     """Add entries at both ends of `axes`, or of all axes. A negative count removes some.
 
-    `pads` has the count before each axis, and then the count after each.
+    `pads` has the count before each axis, and then the count after each. A step's inputs are
+    in ONNX's order: x, pads, constant_value, axes.
     """
     resolved = resolve_axes(axes, x.ndim)
     if len(pads) != 2 * len(resolved):

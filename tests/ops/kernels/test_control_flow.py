@@ -114,7 +114,7 @@ def test_loops_in_float64_and_step_by_step(count):
     model, inputs = summing_loop(count, np.float64), {"x": X.astype(np.float64) / 7}
     check_model(model, inputs)
     (step,) = run_steps(Job(model_graph(model), inputs, DEVICE), LIMITS)
-    assert step.specs["ys"][1] == (count, 2, 3)
+    assert step.specs["ys"][1] == [count, 2, 3]
 
 
 @pytest.mark.parametrize(("limit", "going"), [(1e3, True), (0, True), (1e3, False), (1e30, True)])
@@ -207,11 +207,9 @@ def test_a_scan_output_keeps_its_shape():
         run_model(make_model(nodes, {"x": X}, ["ys"], {"count": np.int64(2)}), {"x": X})
 
 
-SCAN_BODY = body(
-    [node("Add", "a p", "s"), node("Sub", "s q", "b"), node("Mul", "b q", "each")],
-    ["a", "p", "q"],
-    ["b", "each"],
-)
+def scan_body(*shape):
+    nodes = [node("Add", "a p", "s"), node("Sub", "s q", "b"), node("Mul", "b q", "each")]
+    return body(nodes, ["a", "p", "q"], [port(name, shape=shape) for name in ("b", "each")])
 
 
 @pytest.mark.parametrize("length", COUNTS)
@@ -227,7 +225,7 @@ def test_scan_axes_and_directions(length, opset):
         "scan_output_axes": [int(rng.integers(-3 * (opset > 9), 3))],
         "scan_output_directions": [int(opset > 9)],
     }
-    scan = node("Scan", "x ps qs", "y ys", body=SCAN_BODY, num_scan_inputs=2, **attrs)
+    scan = node("Scan", "x ps qs", "y ys", body=scan_body(2, 3), num_scan_inputs=2, **attrs)
     check_model(make_model([scan], inputs, ["y", "ys"], opset=opset), inputs)
     with refused("differ in length"):
         run_model(make_model([scan], inputs, ["y"], opset=opset), inputs | {"ps": p[1:]})
@@ -237,7 +235,7 @@ def test_scan_axes_and_directions(length, opset):
 def test_scan_at_opset_8_has_a_batch_axis(lengths):
     p, q = np.random.default_rng(0).integers(-5, 5, (2, 2, 4, 3)).astype(np.float32)
     inputs = {"x": X, "ps": p, "qs": q, "lengths": ints(2, 4)}
-    attrs = {"body": SCAN_BODY, "num_scan_inputs": 2, "directions": [1, 0]}
+    attrs = {"body": scan_body(3), "num_scan_inputs": 2, "directions": [1, 0]}
     scan = node("Scan", f"{lengths} x ps qs", "y ys", **attrs)
     check_model(make_model([scan], inputs, ["y", "ys"], opset=8), inputs)
 

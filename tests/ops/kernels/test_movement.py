@@ -67,8 +67,8 @@ def test_elements_are_placed_unchanged(dtype):
     assert_same(run_op("ones", shape=[], dtype=dtype), np.ones((), x.dtype))
     assert_same(run_op("eye_like", x, k=1), np.eye(2, 4, 1).astype(x.dtype))
     assert_same(run_op("trilu", x, k=1), np.where(np.tri(2, 4, dtype=bool), zero, x))
-    assert_same(run_op("pad", x[0], x[1, 3, ...], pads=[0, 1]), np.append(x[0], x[1, 3]))
-    assert_same(run_op("one_hot", ints(1), x[1, 2:], depth=2), x[1:, 2:])
+    assert_same(run_op("pad", x[0], None, x[1, 3, ...], pads=[0, 1]), np.append(x[0], x[1, 3]))
+    assert_same(run_op("one_hot", ints(1), None, x[1, 2:], depth=2), x[1:, 2:])
     backwards = ints(3, 2, 1, 0)
     assert_same(run_op("scatter_elements", x[0], backwards, x[1]), x[1, ::-1])
     assert_same(run_op("scatter_nd", x[0], backwards[:, None], x[1]), x[1, ::-1])
@@ -142,8 +142,8 @@ def test_pads_may_be_longer_than_the_axis(mode, length):
 
 
 def test_a_pad_may_crop_past_the_data():
-    assert_same(run_op("pad", FOUR, 7, pads=[-5, 3]), np.float32([7, 7]))
-    assert_same(run_op("pad", FOUR, 7, pads=[3, -5]), np.float32([7, 7]))
+    assert_same(run_op("pad", FOUR, constant_value=7, pads=[-5, 3]), np.float32([7, 7]))
+    assert_same(run_op("pad", FOUR, constant_value=7, pads=[3, -5]), np.float32([7, 7]))
 
 
 @pytest.mark.parametrize(
@@ -278,7 +278,7 @@ def test_a_stray_index_is_refused_when_it_is_known_or_computed(index):
         ("pad", [FOUR], {"pads": [-3, -2]}, "removes more"),
         ("pad", [FOUR], {"pads": [2**31, 2**31]}, "the most is"),
         ("pad", [FOUR[:0]], {"pads": [1, 0], "mode": "edge"}, "empty"),
-        ("pad", [FOUR, FOUR], {"pads": [1, 0]}, "one number"),
+        ("pad", [FOUR, None, FOUR], {"pads": [1, 0]}, "one number"),
         ("depth_to_space", [GRID[None, :, None]], {"blocksize": 2}, "multiple of 4"),
         ("space_to_depth", [GRID[None, None]], {"blocksize": 0}, "greater than 0"),
         ("trilu", [FOUR], {}, "two axes"),
