@@ -64,7 +64,8 @@ def convert(
     if to.name in NARROW_INTEGERS:
         info = ml_dtypes.iinfo(to)
         if is_float(x):
-            x = mx.where(mx.isnan(x), 0, mx.clip(x, info.min, info.max))
+            # ONNX leaves a float that is out of range undefined. This is what ml_dtypes does.
+            x = mx.where(mx.logical_and(x > info.min - 1, x < info.max + 1), x, 0)
         else:
             x = (x.astype(mx.int32) - info.min) % 2**info.bits + info.min
     elif to.name in NARROW_FLOATS:
