@@ -103,7 +103,7 @@ def _error_reply(status: int) -> dict[str, Any]:
 
 
 def _request_schemas() -> dict[str, Any]:
-    """Pydantic's, with the short forms that validators accept and a step for each op."""
+    """Pydantic's, with the short forms that validators accept and each op's attributes."""
     schemas: dict[str, Any] = models_json_schema(
         [(schema, "validation") for schema in _SCHEMAS],
         ref_template=_PREFIX + "{model}",
@@ -111,14 +111,22 @@ def _request_schemas() -> dict[str, Any]:
     )[1]["$defs"]
     tensor, step = schemas["Tensor"], schemas["Step"]
     schemas["Tensor"] = {"anyOf": [tensor, tensor["properties"]["data"] | {"title": "Bare data"}]}
-    ops = {f"op.{name}": _step_schema(op) for name, op in catalog.describe_ops().items()}
-    for field in ("inputs", "outputs"):
-        schemas[f"Step{field.title()}"] = step["properties"][field]
-    schemas["Step"] = {
-        "description": step["description"],
-        "anyOf": [{"type": "string"}, *({"$ref": _PREFIX + name} for name in ops)],
-    }
-    return schemas | ops
+    ops = catalog.describe_ops().values()
+    # A union of a schema for each op would be stricter, but Swagger UI takes seconds to open one.
+    schemas["OpName"] = {"type": "string", "enum": sorted({n for op in ops for n in _names(op)})}
+    op_name = step["properties"]["op"] = {"$ref": _PREFIX + "OpName"}
+    step["properties"]["attrs"]["description"] = "As in the schema `op.NAME`."
+    schemas["Step"] = {"anyOf": [step, op_name]}
+    return schemas | {f"op.{op['name']}": _attrs_schema(op) for op in ops}
+
+
+def _names(op: dict[str, Any]) -> list[str]:
+    return [op["name"], *op["aliases"], *op["onnx"]]
+
+
+def _attrs_schema(op: dict[str, Any]) -> dict[str, Any]:
+    description = f"{op['doc']}\n\nInputs: {_inputs(op) or 'none'}"
+    return {**op["attrs"], "title": f"op.{op['name']}", "description": description}
 
 
 def _op_table() -> str:
@@ -139,22 +147,6 @@ def _inputs(op: dict[str, Any]) -> str:
         tensor["name"] + "..." * tensor["variadic"] + "?" * tensor["optional"]
         for tensor in op["inputs"]
     )
-
-
-def _step_schema(op: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "title": f"op.{op['name']}",
-        "description": f"{op['doc']}\n\nInputs: {_inputs(op) or 'none'}",
-        "type": "object",
-        "additionalProperties": False,
-        "required": ["op"],
-        "properties": {
-            "op": {"type": "string", "enum": [op["name"], *op["aliases"], *op["onnx"]]},
-            "inputs": {"$ref": _PREFIX + "StepInputs"},
-            "attrs": op["attrs"],
-            "outputs": {"$ref": _PREFIX + "StepOutputs"},
-        },
-    }
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def test_each_op_shows_its_attributes(client):
     listed = {op["name"]: op for op in ok(client.get("/v1/ops"))["ops"]}
     assert listed.keys() == OPS.keys()
     for name, op in OPS.items():
-        attrs = spec()["components"]["schemas"][f"op.{name}"]["properties"]["attrs"]
+        attrs = spec()["components"]["schemas"][f"op.{name}"]
         assert attrs["properties"].keys() == op.attrs.model_fields.keys()
     assert listed["leaky_relu"]["attrs"]["properties"]["alpha"]["default"] == 0.01
     assert ok(client.get("/v1/ops/LeakyRelu")) == listed["leaky_relu"]

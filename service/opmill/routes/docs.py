@@ -15,6 +15,11 @@ from opmill_ops.errors import NotFound, quote
 router = APIRouter(route_class=DirectRoute, include_in_schema=False)
 
 _SCRIPT, _STYLE, _ICON = _ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon-32x32.png")
+_OPTIONS = {
+    "displayRequestDuration": True,
+    "syntaxHighlight": False,  # it freezes the page on a large tensor
+    "validatorUrl": None,  # the default is a site on the internet
+}
 
 
 @router.get("/")
@@ -31,7 +36,7 @@ async def get_docs(request: Request) -> Response:
         swagger_js_url=f"docs/{_SCRIPT}",
         swagger_css_url=f"docs/{_STYLE}",
         swagger_favicon_url=f"docs/{_ICON}",
-        swagger_ui_parameters={"displayRequestDuration": True, "validatorUrl": None},
+        swagger_ui_parameters=_OPTIONS,
     )
     # In another site's frame, a tricked click on "Execute" would pass for this origin's.
     page.headers["Content-Security-Policy"] = "frame-ancestors 'none'"
