@@ -46,7 +46,7 @@ class _Packer:
             self.blocks += (offset, array.nbytes)
             data = pickle.PickleBuffer(bytearray())  # the reader puts the block in its place
         else:
-            data = pickle.PickleBuffer(np.ascontiguousarray(array).view(np.uint8))
+            data = pickle.PickleBuffer(np.ascontiguousarray(array).view(np.uint8).data)
         return np.ndarray, (array.shape, _DTYPE_NAMES.get(array.dtype, array.dtype), data)
 
 
