@@ -34,6 +34,8 @@ def bind(
         name = input_names[position].lower() if position < len(input_names) else ""
         if name not in op.attr_params:
             tensors.append(source)
+        elif source is not None and name in given:
+            raise _given_twice(name)
         elif isinstance(source, Inline):
             given[name] = source.value
         elif source is not None:
@@ -42,12 +44,16 @@ def bind(
         if param.name not in op.attr_params and (value := given.pop(param.name, None)) is not None:
             tensors += [None] * (position + 1 - len(tensors))
             if tensors[position] is not None:
-                raise Invalid(f"Give {quote(param.name)} as an input or an attribute, not both.")
+                raise _given_twice(param.name)
             tensors[position] = Inline(value)
     while tensors and tensors[-1] is None:
         tensors.pop()
     _check_tensors(op, tensors)
     return Node(op, tuple(tensors), tuple(outputs), _read_attrs(op, given, host), host)
+
+
+def _given_twice(name: str) -> Invalid:
+    return Invalid(f"Give {quote(name)} as an input or an attribute, not both.", "wrong_inputs")
 
 
 def _check_tensors(op: Op, tensors: Sequence[object]) -> None:

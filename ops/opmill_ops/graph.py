@@ -82,7 +82,10 @@ class Node:
 
     @cached_property
     def is_random(self) -> bool:
-        return self.op.random or any(graph.is_random for graph in self.subgraphs.values())
+        draws = self.op.random
+        if isinstance(draws, str):
+            draws = draws in self.host or bool(self.attrs[draws])
+        return draws or any(graph.is_random for graph in self.subgraphs.values())
 
     @property
     def place(self) -> dict[str, Any]:

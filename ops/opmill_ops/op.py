@@ -30,7 +30,7 @@ class Op:
     cpu_for: Collection[str] = ()
     shape_only: bool = False
     forwards: bool = False
-    random: bool = False
+    random: bool | str = False
     differentiable: bool = True
     rows: Callable[..., Sequence[int]] | None = None
     quantized: Callable[..., Any] | None = None
@@ -95,7 +95,7 @@ def op(*onnx: str, **traits: Any) -> Callable[[Kernel], Kernel]:
     cpu_for         dtypes of the first input that a GPU refuses, besides float64
     shape_only      it never reads its inputs' elements, so its result is known in the trace
     forwards        it hands values to its subgraphs, or on, without looking at them
-    random          it calls `random_key`
+    random          it calls `random_key`: always, or if the attribute of this name is set
     differentiable  False refuses gradients through it
     rows            given the kernel's arguments, the positions of the tensors whose first axis
                     it treats independently, as that of its results; batches then use that axis

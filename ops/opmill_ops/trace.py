@@ -207,12 +207,16 @@ def reserve(shape: Sequence[int], itemsize: int = 4) -> None:
     run.reserve(extent(shape) * itemsize * run.batch_size)
 
 
-def random_key() -> mx.array:
-    """A fresh key from the request's own."""
+def random_key(seed: int | None = None) -> mx.array:
+    """A fresh key, from the request's seed or else from a node's own."""
     run = current().run
     assert run.key is not None, "declare the op with random=True"
-    run.key, key = mx.random.split(run.key)
-    return key
+    # One chain of keys starts from the request's seed, and one is the same for all requests.
+    chains = list(run.key)
+    own = seed is not None
+    chains[own], key = mx.random.split(chains[own])
+    run.key = mx.stack(chains)
+    return key if seed is None else key + mx.random.key(seed)
 
 
 def checkpoint(*values: Value) -> None:

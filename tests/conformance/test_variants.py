@@ -33,7 +33,7 @@ def with_one_input(case, kept):
 
 def check_variant(case, kept, runner):
     graph, name, value = with_one_input(case, kept)
-    requests = [{name: row} for row in (value, np.flip(value).copy(), np.zeros_like(value))]
+    requests = [{name: row} for row in (value, np.array(np.flip(value)), np.zeros_like(value))]
     alone = [runner.launch([Job(graph, inputs, DEVICE)]).finish()[0] for inputs in requests]
     expected = [host_value(output) for output in case.data_sets[0][1]]
     assert not isinstance(alone[0], OpmillError), alone[0]
