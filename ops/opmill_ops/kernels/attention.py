@@ -15,10 +15,11 @@ from opmill_ops.kernels.attention_core import (
     extend_cache,
     join_heads,
     merge_masks,
-    probabilities,
+    open_masked_rows,
     scaled_scores,
     split_heads,
 )
+from opmill_ops.kernels.softmax import softmax
 from opmill_ops.op import op
 from opmill_ops.params import DTypeAttr, Float, Index, Own, Positive, Size, Tensor
 from opmill_ops.trace import checkpoint, needs_data, reserve
@@ -97,7 +98,9 @@ def attention(
     scores = scaled_scores(query, key, scale)
     capped = cap_scores(scores, softcap)
     masked = apply_mask(capped, mask)
-    return *results, (scores, capped, masked, probabilities(masked))[qk_matmul_output_mode]
+    opened, has_keys = open_masked_rows(masked)
+    weights = mx.where(has_keys, softmax(opened), 0)
+    return *results, (scores, capped, masked, weights)[qk_matmul_output_mode]
 
 
 def _padded_mask(mask: mx.array, keys: int, dtype: mx.Dtype) -> mx.array:
@@ -136,12 +139,7 @@ def linear_attention(
     if ("gated" in update_rule, "delta" in update_rule) != (decay is not None, beta is not None):
         raise Invalid("Give decay for just the gated rules, and beta for just the delta rules.")
     heads = v_num_heads or kv_num_heads
-    if (
-        q_num_heads % kv_num_heads
-        or heads % kv_num_heads
-        or v_num_heads
-        and q_num_heads > kv_num_heads
-    ):
+    if q_num_heads % kv_num_heads or heads % kv_num_heads or min(heads, q_num_heads) > kv_num_heads:
         raise Invalid("One of q_num_heads and v_num_heads may be a multiple of kv_num_heads.")
     if any(x.shape[:2] != query.shape[:2] for x in (key, value, decay, beta) if x is not None):
         raise Invalid("All inputs need the query's batch size and length.", "invalid_shape")

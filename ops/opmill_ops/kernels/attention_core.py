@@ -4,6 +4,7 @@ import math
 
 from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
+from opmill_ops.kernels.softmax import softmax
 from opmill_ops.trace import on_gpu, reserve
 
 
@@ -65,24 +66,19 @@ def apply_mask(scores: mx.array, mask: mx.array | None) -> mx.array:
 
 
 def scaled_scores(query: mx.array, key: mx.array, scale: float | None) -> mx.array:
-    keys = mx.repeat(key, query.shape[1] // key.shape[1], 1)
-    return (query * mx.array(_scale(query, scale), query.dtype)) @ keys.swapaxes(2, 3)
+    return _by_key_head(query * mx.array(_scale(query, scale), query.dtype), key.swapaxes(2, 3))
 
 
 def cap_scores(scores: mx.array, softcap: float) -> mx.array:
     return softcap * mx.tanh(scores / softcap) if softcap > 0 else scores
 
 
-def probabilities(scores: mx.array, sinks: mx.array | None = None) -> mx.array:
-    """Softmax over the keys, and zeros where all are masked. A sink is one more key's score."""
-    if scores.size == 0:
-        return scores
-    keys = scores.shape[3]
-    if sinks is not None:
-        column = mx.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))
-        scores = mx.concatenate([scores, column], 3)
-    scores, has_keys = _open_masked_rows(scores)
-    return mx.where(has_keys, mx.softmax(scores, -1, precise=True)[..., :keys], 0)
+def open_masked_rows(mask: mx.array) -> tuple[mx.array, mx.array]:
+    """The mask with no row that hides every key, and which rows had one to see."""
+    mask = mx.atleast_1d(mask)
+    is_bool = mask.dtype == mx.bool_
+    has_keys = mx.any(mask if is_bool else mask != -math.inf, -1, keepdims=True)
+    return mx.where(has_keys, mask, is_bool), has_keys
 
 
 def attend(
@@ -99,7 +95,8 @@ def attend(
 ) -> mx.array:
     """softmax(query @ key.T * scale + mask) @ value. Adjacent query heads may share a key head.
 
-    With `causal`, the last query sees the last key.
+    With `causal`, the last query sees the last key. A head's sink is the score of one more key,
+    whose value is zero.
     """
     shape = _scores_shape(query, key, value, mask)
     queries, keys = shape[2:]
@@ -109,24 +106,41 @@ def attend(
     reserve(shape, query.itemsize)
     if mask is not None and mask.dtype != mx.bool_:
         mask = _as_bias(mask, query.dtype)
+    # On a CPU, MLX's attention is slower than its steps, and has float32 precision at most.
+    fused = on_gpu() and softcap <= 0
     causal = causal and queries > 1
-    if causal and (mask is not None or softcap > 0 or queries > keys):
+    if causal and (mask is not None or queries > keys or not fused):
         mask, causal = merge_masks(mask, band_mask(queries, keys, keys - queries, -1, 0)), False
-    if softcap > 0:
-        scores = apply_mask(cap_scores(scaled_scores(query, key, scale), softcap), mask)
-        return probabilities(scores, sinks) @ mx.repeat(value, shape[1] // value.shape[1], 1)
     has_keys = None
     if zero_masked_rows and mask is not None:
-        mask, has_keys = _open_masked_rows(mask)
-    output = mx.fast.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        scale=_scale(query, scale),
-        mask="causal" if causal else mask,
-        sinks=sinks,
-    )
+        mask, has_keys = open_masked_rows(mask)
+    if fused:
+        output = mx.fast.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            scale=_scale(query, scale),
+            mask="causal" if causal else mask,
+            sinks=sinks,
+        )
+    else:
+        scores = apply_mask(cap_scores(scaled_scores(query, key, scale), softcap), mask)
+        output = _by_key_head(_softmax_with_sinks(scores, sinks), value)
     return output if has_keys is None else mx.where(has_keys, output, 0)
+
+
+def _by_key_head(rows: mx.array, matrices: mx.array) -> mx.array:
+    """A matmul in which the query heads that share a key head are more rows for it."""
+    batch, heads, length, width = rows.shape
+    shared = rows.reshape(batch, matrices.shape[1], heads // matrices.shape[1] * length, width)
+    return (shared @ matrices).reshape(batch, heads, length, matrices.shape[3])
+
+
+def _softmax_with_sinks(scores: mx.array, sinks: mx.array | None) -> mx.array:
+    if sinks is None:
+        return softmax(scores)
+    column = mx.broadcast_to(sinks.reshape(scores.shape[1], 1, 1), (*scores.shape[:3], 1))
+    return softmax(mx.concatenate([scores, column], 3))[..., :-1]
 
 
 def _scale(query: mx.array, scale: float | None) -> float:
@@ -164,11 +178,3 @@ def _as_bias(mask: mx.array, dtype: mx.Dtype) -> mx.array:
     # base-2 softmax. A row of nothing else would be NaN.
     floor = mx.array(mx.finfo(dtype).min / 2, dtype)
     return mx.where(mask == -math.inf, mask, mx.maximum(mask, floor)).astype(dtype)
-
-
-def _open_masked_rows(mask: mx.array) -> tuple[mx.array, mx.array]:
-    """The mask with no row that hides every key, and which rows had one to see."""
-    mask = mx.atleast_1d(mask)
-    is_bool = mask.dtype == mx.bool_
-    has_keys = mx.any(mask if is_bool else mask != -math.inf, -1, keepdims=True)
-    return mx.where(has_keys, mask, is_bool), has_keys

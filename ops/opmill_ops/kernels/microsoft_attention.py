@@ -137,17 +137,12 @@ def multi_head_attention(
         biases = zip(parts, _three_parts(bias.flatten(), widths), strict=True)
         parts = [part if part.ndim == 4 else part + own for part, own in biases]
     query, key, value = (p if p.ndim == 4 else split_heads(p, num_heads) for p in parts)
-    queries, new_keys = query.shape[2], key.shape[2]
+    if unidirectional and query.shape[2] not in (1, key.shape[2]):
+        raise Invalid("unidirectional needs a new key for each query.", "invalid_shape")
     key, value = extend_cache(past_key, past_value, key, value)
     mask = merge_masks(_padding_bias(mask, key, mask_filter_value), attention_bias)
-    if unidirectional and 1 < queries != new_keys:
-        mask = merge_masks(mask, band_mask(queries, key.shape[2], key.shape[2] - new_keys, -1, 0))
-    causal = unidirectional and queries == new_keys
-    return (
-        join_heads(attend(query, key, value, scale=scale or None, mask=mask, causal=causal)),
-        key,
-        value,
-    )
+    output = attend(query, key, value, scale=scale or None, mask=mask, causal=unidirectional)
+    return join_heads(output), key, value
 
 
 def _three_parts(x: mx.array, widths: list[int]) -> list[mx.array]:
@@ -266,7 +261,7 @@ def group_query_attention(
 
 
 def _written(past: mx.array | None, new: mx.array, starts: int | mx.array, size: int) -> mx.array:
-    """A cache of this size: each sample's past up to its start, then the new entries, then zeros."""
+    """A cache of this size: a sample's past up to its start, the new entries, then zeros."""
     batch, heads, length, width = new.shape
     reserve((batch, heads, size, width), 3 * new.itemsize)
 
