@@ -18,7 +18,8 @@ from opmill_ops.trace import on_gpu, reserve
 Multiply: TypeAlias = Callable[[mx.array, mx.array], mx.array]
 
 # Windows are copied out in pieces of about this size, which stay in the CPU's cache.
-PIECE_BYTES = 8 << 20
+PIECE_BYTES = 1 << 20
+GPU_PIECE_BYTES = 256 << 20
 MAX_PIECES = 256
 # MLX holds about this many pieces at once.
 LIVE_PIECES = 32
@@ -106,7 +107,10 @@ def _by_matmul(
 ) -> mx.array:
     view, rank = windows(x, slides), len(slides)
     total = math.prod(view.shape) * view.itemsize
-    piece = max(PIECE_BYTES * (LIVE_PIECES if on_gpu() else 1), total // MAX_PIECES)
+    # Each piece reads the whole weight again, which must not be the larger cost.
+    piece = max(
+        GPU_PIECE_BYTES if on_gpu() else PIECE_BYTES, 4 * weight.nbytes, total // MAX_PIECES
+    )
     reserve([min(total, LIVE_PIECES * piece)], 1)
     matrices = weight.reshape(group, weight.shape[0] // group, -1).swapaxes(1, 2)
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -61,36 +62,36 @@ def cubic_taps(points: mx.array) -> list[Tap]:
     ]
 
 
-def weighted_corners(
-    images: mx.array, which: mx.array, taps: Sequence[Sequence[Tap]]
-) -> list[mx.array]:
-    """The terms, each [*points, channels], that add up to `images` [count, *space, channels].
+class Sampler:
+    """Reads `images` [count, *space, channels]. Outside them, and at NaN, entries are zero."""
 
-    `which` has each point's image, and must be in range. `taps` has those of each axis of space.
-    Outside an image, and at a position of NaN, entries are zero.
-    """
-    corners, channels = math.prod(map(len, taps)), images.shape[-1]
-    if corners > MAX_CORNERS:
-        raise Invalid("There are too many axes to interpolate in this mode.", "invalid_shape")
-    points = mx.broadcast_shapes(which.shape, *(own[0].position.shape for own in taps))
-    reserve([corners, *points, channels + 2], images.itemsize)
-    sizes = images.shape[1:-1]
-    rows = images.shape[0] * math.prod(sizes)
-    table = mx.pad(images.reshape(rows, channels), [(0, 1), (0, 0)])
-    terms = []
-    for corner in itertools.product(*taps):
+    def __init__(self, images: mx.array) -> None:
+        count, *self.sizes, self.channels = images.shape
+        self.dtype = images.dtype
+        self._outside = count * math.prod(self.sizes)
+        self._table = mx.pad(images.reshape(self._outside, self.channels), [(0, 1), (0, 0)])
+
+    def at(self, which: mx.array, taps: Sequence[Sequence[Tap]]) -> mx.array:
+        """Shape [*points, channels], from each point's image and its taps along each axis."""
+        return reduce(mx.add, self.weighted_corners(which, taps))
+
+    def weighted_corners(self, which: mx.array, taps: Sequence[Sequence[Tap]]) -> list[mx.array]:
+        corners = math.prod(map(len, taps))
+        if corners > MAX_CORNERS:
+            raise Invalid("There are too many axes to interpolate in this mode.", "invalid_shape")
+        points = mx.broadcast_shapes(which.shape, *(own[0].position.shape for own in taps))
+        reserve([corners, *points, self.channels + 2], self.dtype.size)
+        return [self._corner(which, corner) for corner in itertools.product(*taps)]
+
+    def _corner(self, which: mx.array, corner: Sequence[Tap]) -> mx.array:
         row, is_inside = which.astype(mx.int32), mx.array(True)
-        for (position, _), size in zip(corner, sizes, strict=True):
+        for (position, _), size in zip(corner, self.sizes, strict=True):
             fits = mx.logical_and(position >= 0, position < size)
             row = row * size + mx.where(fits, position, 0).astype(mx.int32)
             is_inside = mx.logical_and(is_inside, fits)
-        term = table[mx.stop_gradient(mx.where(is_inside, mx.minimum(row, rows), rows))]
+        # The last row is zeros. float32 may have rounded a long axis's size up.
+        row = mx.where(is_inside, mx.clip(row, 0, self._outside), self._outside)
+        values = self._table[mx.stop_gradient(row)]
         if weights := [tap.weight for tap in corner if tap.weight is not None]:
-            term = term * math.prod(weights[1:], start=weights[0])[..., None].astype(term.dtype)
-        terms.append(term)
-    return terms
-
-
-def interpolate(images: mx.array, which: mx.array, taps: Sequence[Sequence[Tap]]) -> mx.array:
-    terms = weighted_corners(images, which, taps)
-    return sum(terms[1:], terms[0])
+            return values * reduce(mx.multiply, weights)[..., None].astype(self.dtype)
+        return values

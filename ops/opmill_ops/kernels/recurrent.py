@@ -25,11 +25,13 @@ from opmill_ops.params import Float, Index, Positive
 Activation: TypeAlias = Callable[[mx.array], mx.array]
 Threshold: TypeAlias = Annotated[float, Field(gt=0)]
 
+# Below this size, a CPU spends more on each call than on its elements.
+_SMALL_GATE = 2048
 # Each function, with the defaults of those parameters that it has.
 _ACTIVATIONS: dict[str, tuple[Callable[..., mx.array], dict[str, float]]] = {
     "relu": (relu, {}),
     "tanh": (mx.tanh, {}),
-    "sigmoid": (sigmoid, {}),
+    "sigmoid": (lambda x: mx.sigmoid(x) if x.size < _SMALL_GATE else sigmoid(x), {}),
     "softsign": (softsign, {}),
     "softplus": (softplus, {}),
     "elu": (elu, {"alpha": 1}),
@@ -97,7 +99,9 @@ def rnn(
     layer = Recurrence(1, x, w, r, b, sequence_lens, [initial_h], direction, hidden_size, layout)
     (f,) = gate_functions(layer, ["tanh"], activations, activation_alpha, activation_beta)
     f = _clipped(f, clip)
-    return layer.run(lambda step, state, r: [f(step + state[0] @ r)], mx.add(*layer.biases()))
+    return layer.run(
+        lambda step, state, r: [f(mx.addmm(step, state[0], r))], mx.add(*layer.biases())
+    )
 
 
 @op("GRU", results=2)
@@ -188,9 +192,7 @@ def run_lstm(
     sights = None if peepholes is None else mx.split(peepholes[:, None], 3, -1)
 
     def cell(step: mx.array, state: State, r: mx.array) -> State:
-        # Adding after the split leaves one fused kernel beside the matmul.
-        halves = (mx.split(part, 4, -1) for part in (step, before_product(state[0]) @ r))
-        sums = [*map(mx.add, *halves)]
+        sums = mx.split(mx.addmm(step, before_product(state[0]), r), 4, -1)
 
         def gate(index: int, memory: mx.array) -> mx.array:
             return f(sums[index] if sights is None else sums[index] + sights[index] * memory)

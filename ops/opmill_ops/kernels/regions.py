@@ -8,12 +8,7 @@ from pydantic import Field, FiniteFloat
 from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
 from opmill_ops.kernels.axes import along
-from opmill_ops.kernels.interpolation import (
-    FAR,
-    interpolate,
-    linear_taps,
-    weighted_corners,
-)
+from opmill_ops.kernels.interpolation import FAR, Sampler, linear_taps
 from opmill_ops.kernels.sliding import to_channels_first, to_channels_last
 from opmill_ops.op import op
 from opmill_ops.params import Float, Index, Positive, Size
@@ -44,13 +39,13 @@ def roi_align(
     corners = rois * spatial_scale - 0.5 * is_centered
     starts, extents = corners[:, 1::-1], (corners[:, 2:] - corners[:, :2])[:, ::-1]
     steps = (extents if is_centered else mx.maximum(extents, 1)) / mx.array(bins, x.dtype)
-    images = to_channels_last(x)
+    images = Sampler(to_channels_last(x))
     if sampling_ratio:
         return _aligned(images, which, starts, steps, bins, [sampling_ratio] * 2, mode)
     # Each box takes about a sample a pixel. Boxes that take equally many are pooled together.
     samples = np.clip(np.ceil(_finite(steps)), 0, FAR).astype(np.int64)
     kinds, kind_of = np.unique(samples, axis=0, return_inverse=True)
-    images, parts = mx.contiguous(images), []
+    parts = []
     for index, kind in enumerate(kinds.tolist()):
         own = mx.array(np.flatnonzero(kind_of == index))
         parts.append(_aligned(images, which[own], starts[own], steps[own], bins, kind, mode))
@@ -93,7 +88,7 @@ def _finite(boxes: mx.array) -> np.ndarray[Any, Any]:
 
 
 def _aligned(
-    images: mx.array,
+    images: Sampler,
     which: mx.array,
     starts: mx.array,
     steps: mx.array,
@@ -103,9 +98,9 @@ def _aligned(
 ) -> mx.array:
     """Pool boxes over points of shape [row in bin, column in bin, box, bin row, bin column]."""
     if 0 in samples:
-        return mx.zeros([len(which), images.shape[-1], *bins], images.dtype)
+        return mx.zeros([len(which), images.channels, *bins], images.dtype)
     taps = []
-    for axis, size in enumerate(images.shape[1:3]):
+    for axis, size in enumerate(images.sizes):
         start, step = (along(each[:, axis], 2, 5) for each in (starts, steps))
         within = along(mx.arange(samples[axis]) + 0.5, axis, 5) * step / samples[axis]
         points = start + along(mx.arange(bins[axis]), 3 + axis, 5) * step + within
@@ -113,9 +108,9 @@ def _aligned(
         is_near = mx.logical_and(points >= -1, points <= size)
         taps.append(linear_taps(mx.where(is_near, mx.clip(points, 0, size - 1), -2)))
     if mode == "avg":
-        return to_channels_first(interpolate(images, along(which, 2, 5), taps).mean((0, 1)))
+        return to_channels_first(images.at(along(which, 2, 5), taps).mean((0, 1)))
     # ONNX takes the largest of the weighted corners, not of their sums.
-    corners = mx.stack(weighted_corners(images, along(which, 2, 5), taps))
+    corners = mx.stack(images.weighted_corners(along(which, 2, 5), taps))
     return to_channels_first(corners.max((0, 1, 2)))
 
 

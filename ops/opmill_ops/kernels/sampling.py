@@ -16,7 +16,7 @@ from opmill_ops.kernels.interpolation import (
     Tap,
     as_real,
     cubic_taps,
-    interpolate,
+    Sampler,
     linear_taps,
     rounded_to,
 )
@@ -55,7 +55,7 @@ def grid_sample(
         else:
             own = cubic_taps(points) if mode.endswith("cubic") else linear_taps(points)
         taps.append([Tap(_brought_in(at, size, padding_mode, align_corners), w) for at, w in own])
-    y = interpolate(images, along(mx.arange(x.shape[0]), 0, rank + 1), taps)
+    y = Sampler(images).at(along(mx.arange(x.shape[0]), 0, rank + 1), taps)
     return to_channels_first(y if mode == "nearest" else rounded_to(y, x.dtype))
 
 
@@ -132,7 +132,7 @@ def deform_conv(
         points = offset[(slice(None),) * (1 + rank) + (axis,)] + (tap + stop)
         taps.append(linear_taps(mx.clip(points, -2, slide.size + 1)))
     images = mx.moveaxis(x.reshape(batch, *sizes, offset_group, share), -2, 1).flatten(0, 1)
-    seen = interpolate(images, along(mx.arange(len(images)), 0, 2 * rank + 1), taps)
+    seen = Sampler(images).at(along(mx.arange(len(images)), 0, 2 * rank + 1), taps)
     if mask is not None:
         seen = seen * mask.reshape(*seen.shape[:-1], 1)
     places, ins = math.prod(stops), channels // group
