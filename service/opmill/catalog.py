@@ -56,3 +56,23 @@ def describe_op(name: str) -> dict[str, Any]:
         return describe_ops()[find_op(name).name]
     except Invalid as error:
         raise NotFound(error.detail, error.code) from None
+
+
+def op_table() -> str:
+    """Markdown. `?` marks an optional input, and `...` any number of them."""
+    rows = ["| Op | Inputs | Attributes | Does |", "|---|---|---|---|"]
+    for name, op in describe_ops().items():
+        attrs = [
+            f"{attr}={json.dumps(schema['default'])}" if "default" in schema else attr
+            for attr, schema in op["attrs"]["properties"].items()
+        ]
+        summary = op["doc"].split("\n\n")[0].replace("\n", " ").replace("|", "\\|")
+        rows.append(f"| **{name}** | {list_inputs(op)} | {', '.join(attrs)} | {summary} |")
+    return "\n".join(rows)
+
+
+def list_inputs(op: dict[str, Any]) -> str:
+    return ", ".join(
+        tensor["name"] + "..." * tensor["variadic"] + "?" * tensor["optional"]
+        for tensor in op["inputs"]
+    )

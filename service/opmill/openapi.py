@@ -1,6 +1,5 @@
 """The OpenAPI document. `python -m opmill.openapi > openapi/openapi.json` writes it."""
 
-import json
 import sys
 from typing import Any
 
@@ -60,7 +59,8 @@ def build(app: FastAPI) -> dict[str, Any]:
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             _complete(path, method, operation)
-    document["paths"]["/v1/ops"]["get"]["description"] = _op_table()
+    # Swagger UI draws only the schemas in view, so a browser's search needs this list.
+    document["paths"]["/v1/ops"]["get"]["description"] = catalog.op_table()
     document["paths"] = dict(sorted(document["paths"].items(), key=_page_order))
     return document
 
@@ -125,28 +125,8 @@ def _names(op: dict[str, Any]) -> list[str]:
 
 
 def _attrs_schema(op: dict[str, Any]) -> dict[str, Any]:
-    description = f"{op['doc']}\n\nInputs: {_inputs(op) or 'none'}"
+    description = f"{op['doc']}\n\nInputs: {catalog.list_inputs(op) or 'none'}"
     return {**op["attrs"], "title": f"op.{op['name']}", "description": description}
-
-
-def _op_table() -> str:
-    """Swagger UI draws only the schemas in view, so a browser's search needs this list."""
-    rows = ["| Op | Inputs | Attributes | Does |", "|---|---|---|---|"]
-    for name, op in catalog.describe_ops().items():
-        attrs = [
-            f"{attr}={json.dumps(schema['default'])}" if "default" in schema else attr
-            for attr, schema in op["attrs"]["properties"].items()
-        ]
-        summary = op["doc"].split("\n\n")[0].replace("\n", " ").replace("|", "\\|")
-        rows.append(f"| **{name}** | {_inputs(op)} | {', '.join(attrs)} | {summary} |")
-    return "\n".join(rows)
-
-
-def _inputs(op: dict[str, Any]) -> str:
-    return ", ".join(
-        tensor["name"] + "..." * tensor["variadic"] + "?" * tensor["optional"]
-        for tensor in op["inputs"]
-    )
 
 
 if __name__ == "__main__":

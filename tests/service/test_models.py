@@ -130,7 +130,9 @@ def test_malformed_multipart_stores_nothing(client):
     assert "parts" not in names(client)
 
 
-@pytest.mark.parametrize("name", ["%2E%2E", "a%2Fb", "a/b", "a%00", "a%0D%0Ab", "x" * 300, ""])
+@pytest.mark.parametrize(
+    "name", ["%2E%2E", "a%2Fb", "a/b", "a%00", "a%0D%0Ab", "a%0A", "x" * 300, ""]
+)
 def test_unsafe_names_are_refused(client, name):
     refused(client.put(f"/v1/models/{name}", content=model_file(times(2))), 422)
     refused(client.put(f"/v1/models/{name}", json=SAVED_RELU), 422)

@@ -1,4 +1,4 @@
-"""Values that are easily changed on the way, and bad tensors, at every endpoint that takes one."""
+"""Values that are easily changed on the way, bad tensors and bad programs, at every endpoint."""
 
 import base64
 import json
@@ -7,7 +7,7 @@ import math
 import numpy as np
 import pytest
 
-from tests.service.wire import documented, ok
+from tests.service.wire import RELU, documented, ok
 
 
 def pipeline(tensor, encoding):
@@ -103,3 +103,84 @@ def test_a_bad_tensor_is_refused_with_its_cause_and_not_echoed(client, send, ten
     assert cause in problem["detail"]
     assert "314159" not in problem["detail"]
     assert through_run(client, [1], "json")["outputs"]["output"]["data"] == [1]
+
+
+def as_run(client, run):
+    return post(client, "/v1/run", run)
+
+
+def in_batch(client, run):
+    result, neighbour = post(client, "/v1/batch", {"requests": [run, RELU]})["results"]
+    assert neighbour["outputs"]["output"]["data"] == [1, 0]
+    return result["error"]
+
+
+def as_stream(client, run):
+    reply = post(client, "/v1/stream", run)
+    return reply[-1]["error"] if isinstance(reply, list) else reply
+
+
+def as_saved_pipeline(client, run):
+    declared = {name: {"dtype": tensor["dtype"]} for name, tensor in run["inputs"].items()}
+    response = client.put("/v1/models/faulty", json={"inputs": declared, "steps": run["steps"]})
+    if response.is_error:
+        return documented(response)
+    return post(client, "/v1/models/faulty/run", {"inputs": run["inputs"]})
+
+
+def ints(data):
+    return {"dtype": "int32", "data": data}
+
+
+def floats(data):
+    return {"dtype": "float32", "data": data}
+
+
+def step(op, *inputs, **attrs):
+    return {"op": op, "inputs": inputs, "attrs": attrs}
+
+
+FOUR = floats([1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("send", [as_run, in_batch, as_stream, as_saved_pipeline])
+@pytest.mark.parametrize(
+    ("inputs", "steps", "status", "cause"),
+    [
+        *(
+            ({"x": FOUR, "i": ints([index])}, [step("gather", "x", "i")], 422, "range")
+            for index in (4, -5, 2**30)
+        ),
+        (
+            {"x": FOUR, "i": ints([2])},
+            [step("add", "i", "i"), step("gather", "x", "_")],
+            422,
+            "range",
+        ),
+        ({"a": ints([1]), "b": ints([0])}, [step("div", "a", "b")], 422, "zero"),
+        ({"a": ints([1]), "b": ints([0])}, [step("mod", "a", "b")], 422, "zero"),
+        ({"x": FOUR}, [step("slice", "x", starts=[0], ends=[2], steps=[0])], 422, "step"),
+        ({"x": floats([[[1]]])}, [step("conv", "x", "x", group=0)], 422, "group"),
+        ({}, [step("zeros", shape=[2**20, 2**20])], 413, "max_run_bytes"),
+        (
+            {},
+            [
+                step("ones", shape=[10**6, 1]) | {"outputs": ["column"]},
+                step("ones", shape=[1, 10**6]),
+                step("add", "column", "_"),
+            ],
+            413,
+            "max_run_bytes",
+        ),
+        ({"x": floats([[1]])}, [step("softmax", "x", axis=3)], 422, "axis"),
+        ({"x": FOUR, "i": ints([1])}, [step("add", "x", "i")], 422, "int32"),
+        ({"x": FOUR}, ["sofmax"], 422, "'softmax'"),
+        ({"x": FOUR}, [step("softmax", "x", axs=0)], 422, "'axis'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_program_is_refused_with_its_cause(client, send, inputs, steps, status, cause):
+    problem = send(client, {"inputs": inputs, "steps": steps, "encoding": "base64"})
+    assert problem["status"] == status
+    assert cause in problem["detail"].lower()
+    assert as_run(client, RELU)["outputs"]["output"]["data"] == [1, 0]

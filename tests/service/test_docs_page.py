@@ -1,0 +1,82 @@
+"""The docs page in a real browser, with nothing but the server to load from."""
+
+import shutil
+
+import pytest
+
+from tests.service.wire import spec
+
+playwright = pytest.importorskip("playwright.sync_api")
+CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+
+
+@pytest.fixture(scope="module")
+def page(server):
+    faults = []
+
+    def keep_offline(route):
+        if route.request.url.startswith(server.url):
+            route.continue_()
+        else:
+            faults.append(route.request.url)
+            route.abort()
+
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=CHROMIUM)
+        page = browser.new_page(viewport={"width": 1200, "height": 900}, reduced_motion="reduce")
+        page.set_default_timeout(90_000)
+        page.route("**/*", keep_offline)
+        page.on("pageerror", faults.append)
+        page.goto(server.url)
+        page.wait_for_selector(".opblock")
+        yield page
+        browser.close()
+    assert not faults
+
+
+@pytest.fixture
+def example_file(client):
+    content = client.get("/docs/example.onnx").content
+    return {"name": "example.onnx", "mimeType": "application/octet-stream", "buffer": content}
+
+
+def try_it_out(page, operation_id, file=None, media_type=None):
+    """The status that the page shows."""
+    block = page.locator(f".opblock[id$='-{operation_id}']")
+    block.locator(".opblock-summary-control").click()
+    block.locator(".try-out__btn:not(.cancel):not(.reset)").click()
+    if media_type:
+        block.locator(".body-param-content-type select").select_option(media_type)
+    if file:
+        block.locator("input[type=file]").first.set_input_files(file)
+    with page.expect_response(lambda _: True) as reply:
+        block.locator("button.execute").click()
+    shown = block.locator(".live-responses-table tbody .response-col_status")
+    playwright.expect(shown).to_have_text(str(reply.value.status), timeout=60_000)
+    block.locator(".try-out__btn.cancel").click()
+    block.locator(".opblock-summary-control").click()
+    return reply.value.status
+
+
+def test_every_endpoint_succeeds_as_its_example_stands(page, example_file):
+    blocks = page.locator(".opblock").evaluate_all("blocks => blocks.map(block => block.id)")
+    from_the_top = [block.rpartition("-")[2] for block in blocks]
+    assert len(from_the_top) == sum(map(len, spec()["paths"].values()))
+    statuses = {
+        name: try_it_out(page, name, example_file if name == "check_model" else None)
+        for name in from_the_top
+    }
+    assert {name: status for name, status in statuses.items() if status >= 300} == {}
+
+
+@pytest.mark.parametrize("media_type", ["application/octet-stream", "multipart/form-data"])
+def test_an_upload_from_the_file_picker(page, client, example_file, media_type):
+    assert try_it_out(page, "put_model", example_file, media_type) == 201
+    assert client.get("/v1/models/classifier").json()["kind"] == "onnx"
+
+
+def test_the_ops_are_listed_with_their_attributes(page):
+    page.locator(".opblock[id$='-list_ops'] .opblock-summary-control").click()
+    row = page.locator("tr", has=page.locator("strong:text-is('leaky_relu')"))
+    assert "alpha=0.01" in row.inner_text()
