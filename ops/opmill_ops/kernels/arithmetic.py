@@ -73,7 +73,7 @@ def _safe_divisor(b: mx.array) -> mx.array:
 
 def _truncated_remainder(a: mx.array, b: mx.array) -> mx.array:
     floored = a % b
-    return mx.where(mx.logical_and(floored != 0, (a < 0) != (b < 0)), floored - b, floored)
+    return mx.where(mx.logical_and(floored != 0, (a < 0) == (b > 0)), floored - b, floored)
 
 
 @op("Pow", since=7, aliases=("power",), cpu_for=INTEGERS)
@@ -101,9 +101,7 @@ def _integer_power(x: mx.array, exponent: mx.array) -> mx.array:
     if not is_signed(exponent):
         return power
     negative = exponent < 0
-    require(
-        mx.logical_or(~negative, x != 0), "0 has no negative power.", "division_by_zero"
-    )
+    require(mx.logical_or(~negative, x != 0), "0 has no negative power.", "division_by_zero")
     return mx.where(mx.logical_and(negative, mx.abs(x) != 1), 0, power)
 
 

@@ -76,7 +76,7 @@ def convert(
             x = _to_narrow_float(x, to, saturate)
     elif x.dtype == mx.float64 and to.name in ("float16", "bfloat16"):
         # MLX goes by way of float32, and would round twice.
-        x = x + mx.stop_gradient(mx.where(mx.abs(x) < 1e39, _rounded(x, to) - x, 0))
+        x = x - mx.stop_gradient(mx.where(mx.abs(x) < 1e39, x - _rounded(x, to), 0))
     return typed(x, to)
 
 

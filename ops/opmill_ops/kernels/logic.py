@@ -22,7 +22,8 @@ def equal(a: Tensor, b: Tensor, /) -> mx.array:
 @op(aliases=("ne",))
 def not_equal(a: Tensor, b: Tensor, /) -> mx.array:
     """Whether a != b."""
-    return mx.not_equal(a, b)
+    # MLX's own misplaces a batch's axis when only `b` has it.
+    return ~equal(a, b)
 
 
 @op("Greater", since=7, aliases=("gt",))
@@ -85,7 +86,7 @@ def logical_or(a: Bool, b: Bool, /) -> mx.array:
 @op("Xor", since=7, aliases=("xor",))
 def logical_xor(a: Bool, b: Bool, /) -> mx.array:
     """Whether exactly one is true."""
-    return mx.not_equal(a, b)
+    return not_equal(a, b)
 
 
 @op("Not", aliases=("not",))

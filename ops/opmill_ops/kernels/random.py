@@ -162,5 +162,6 @@ def dropout_v7(x: Float, /, *, ratio: float = 0.5) -> tuple[mx.array, mx.array]:
 def dropout_v6(
     x: Float, /, *, ratio: float = 0.5, is_test: bool = False
 ) -> tuple[mx.array, mx.array]:
+    """It trains unless it is told not to."""
     result, kept = dropout(x, mx.array(ratio), training_mode=not is_test)
     return result, kept.astype(x.dtype)

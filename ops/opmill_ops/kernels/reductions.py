@@ -6,6 +6,8 @@ from functools import partial
 from inspect import get_annotations
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from opmill_ops.backend import mx
 from opmill_ops.dtypes import INTEGERS
 from opmill_ops.errors import Invalid
@@ -16,6 +18,8 @@ from opmill_ops.kernels.numerics import precisely, quick_exp, total
 from opmill_ops.op import op
 from opmill_ops.params import Float, Number, Tensor
 from opmill_ops.trace import variable
+from opmill_ops.transfer import array_to_device
+from opmill_ops.values import dtype_of
 
 Axes: TypeAlias = Sequence[int]
 # It is given resolved axes, perhaps none, and keeps them.
@@ -87,7 +91,7 @@ def _limits(x: mx.array) -> tuple[float, float]:
 
 def _fill(x: mx.array, axes: Axes, value: float) -> mx.array:
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    return mx.full(shape, mx.array([value], x.dtype)[0])
+    return mx.full(shape, array_to_device(np.array(value, dtype_of(x))))
 
 
 @reduction("ReduceSumSquare")
