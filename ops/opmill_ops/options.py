@@ -1,14 +1,16 @@
 """Choices made when a model is uploaded."""
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
+
+Precision: TypeAlias = Literal["float16", "bfloat16", "int8", "int4"]
 
 
 class ModelOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    precision: Literal["float16", "bfloat16", "int8", "int4"] | None = Field(
+    precision: Precision | None = Field(
         default=None,
         description="Compute in a half type, or keep weights in 8 or 4 bits. "
         "The description reports the deviation from the file's own precision.",

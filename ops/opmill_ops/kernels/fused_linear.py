@@ -47,20 +47,26 @@ def linear_layer(
     width: int,
     product: Callable[[mx.array], mx.array],
     activation: Activation,
+    adds_first: bool,
 ) -> mx.array:
-    """`activation(product(x)) + residual`, where `product` takes a matrix of that width."""
+    """`fused_linear`, with a `product` that takes a matrix of that width."""
     if x.shape[-1:] != (width,):
         detail = f"Shape {list(x.shape)} must end in {width}, as the weights begin."
         raise Invalid(detail, "invalid_shape")
     y = product(as_matrix(x))
-    if activation != "none":
-        y = _ACTIVATIONS[activation](widened(y)).astype(y.dtype)
     shape = (*x.shape[:-1], y.shape[1])
     if residual is None:
-        return reshaped(y, shape)
+        return reshaped(_activated(y, activation), shape)
     if residual.shape == shape:
-        return reshaped(y + as_matrix(residual), shape)
-    return reshaped(y, shape) + residual
+        residual = as_matrix(residual)
+    else:
+        y, shape = reshaped(y, shape), mx.broadcast_shapes(shape, residual.shape)
+    y = _activated(y + residual, activation) if adds_first else _activated(y, activation) + residual
+    return reshaped(y, shape)
+
+
+def _activated(x: mx.array, activation: Activation) -> mx.array:
+    return x if activation == "none" else _ACTIVATIONS[activation](widened(x)).astype(x.dtype)
 
 
 @op(pipeline=False, widen="cpu", rows=each_row)
@@ -72,10 +78,14 @@ def fused_linear(
     /,
     *,
     activation: Activation = "none",
+    adds_first: bool = False,
 ) -> mx.array:
-    """`activation(x @ weight + bias) + residual`, for a weight [in, out] and a bias [out]."""
+    """`activation(x @ weight + bias) + residual`, for a weight [in, out] and a bias [out].
+
+    With `adds_first`, the activation comes last.
+    """
     product = partial(affine, matrix=weight, bias=bias)
-    return linear_layer(x, residual, weight.shape[0], product, activation)
+    return linear_layer(x, residual, weight.shape[0], product, activation, adds_first)
 
 
 @op(pipeline=False)

@@ -11,6 +11,7 @@ from opmill_ops.passes.kinds import ELEMENTWISE
 from opmill_ops.passes.twins import Twins
 
 _NORMS = ("batch_norm", "instance_norm", "group_norm")
+_REDUCTIONS = ("mean", "sum", "max")
 
 
 def keep_channels_last(editor: Editor) -> None:
@@ -89,9 +90,10 @@ def _moved_attrs(node: Node, rank: int) -> dict[str, Any]:
         return {"channels_last": True}
     if name in ("concat", "split") and -rank <= attrs["axis"] < rank:
         return {"axis": order.index(attrs["axis"] % rank)}
-    if name in ("slice", "pad") or (name in ("mean", "sum", "max") and attrs["keepdims"]):
-        # Without `axes`, a pad's widths are for all of them in order.
-        axes = attrs.get("axes", []) or (range(rank) if name == "pad" and "axes" in attrs else [])
+    if name in ("pad", "resize") and attrs.get("axes", ()) is None:
+        return {"axes": [order.index(axis) for axis in range(rank)]}
+    if name in ("pad", "resize", "slice") or (name in _REDUCTIONS and attrs["keepdims"]):
+        axes = attrs.get("axes")
         if axes and all(-rank <= axis < rank for axis in axes):
             return {"axes": [order.index(axis % rank) for axis in axes]}
     return {}

@@ -13,7 +13,9 @@ from opmill_ops.passes.editor import Editor
 from opmill_ops.trace import Mode, Run, Trace, activate
 from opmill_ops.values import Value, bytes_in, map_arrays
 
-# How much folding may add to a model, beyond the constants that it replaces.
+# A result may be this much larger than the constants that it replaces, as repacked weights are.
+FREE_GROWTH = 1.25
+# How much folding may add to a model besides.
 MAX_GROWTH_BYTES = 16 << 20
 MAX_SECONDS = 30
 
@@ -21,7 +23,7 @@ MAX_SECONDS = 30
 class FoldConstants:
     def __init__(self, limits: Limits) -> None:
         self._run = Run(limits, on_gpu=False, deadline=time.monotonic() + MAX_SECONDS)
-        self._room = MAX_GROWTH_BYTES
+        self._room: float = MAX_GROWTH_BYTES
         # The ids of constants that have paid for a fold. A subgraph may share one, but not pay twice.
         self._spent: set[int] = set()
 
@@ -52,9 +54,9 @@ class FoldConstants:
             for name, value in values.items()
             if editor.has_one_reader(name) and id(value) not in self._spent
         ]
-        growth = bytes_in(results) - bytes_in(freed)
+        growth = bytes_in(results) - FREE_GROWTH * bytes_in(freed)
         # Half, so that one large result leaves room for the many small ones.
-        if growth > self._room // 2:
+        if growth > self._room / 2:
             return None
         self._room -= max(growth, 0)
         self._spent.update(map(id, freed))

@@ -8,7 +8,10 @@ from opmill_ops.passes.editor import Editor, Source
 
 def fuse_linear(editor: Editor) -> None:
     for node in editor:
-        if node.op.name == "matmul" and editor.weight(node.inputs[1], 2) is not None:
+        if node.op.name == "conv_channels_last" and _is_pointwise(editor, node):
+            x, weight, bias = (*node.inputs, None)[:3]
+            editor.replace("fused_linear", [x, None, *editor.derive(_as_matrix, weight), bias])
+        elif node.op.name == "matmul" and editor.weight(node.inputs[1], 2) is not None:
             editor.replace("fused_linear", [node.inputs[0], None, node.inputs[1], None])
             editor.note("linear")
         elif node.op.name in ("add", "mul"):
@@ -16,8 +19,29 @@ def fuse_linear(editor: Editor) -> None:
             absorb = _absorb_sum if node.op.name == "add" else _absorb_factor
             if not absorb(editor, first, second):
                 absorb(editor, second, first)
-        elif (activation := _activation(node)) and (linear := _bare(editor, node.inputs[0])):
-            editor.replace("fused_linear", linear.inputs, activation=activation)
+        elif activation := _activation(node):
+            linear = editor.sole_producer(node.inputs[0], "fused_linear")
+            if linear and linear.attrs["activation"] == "none":
+                adds_first = linear.inputs[1] is not None
+                editor.replace(
+                    "fused_linear", linear.inputs, activation=activation, adds_first=adds_first
+                )
+
+
+def _is_pointwise(editor: Editor, conv: Node) -> bool:
+    """Whether it maps each position's channels, and nothing else."""
+    _, weight, bias = (*conv.inputs, None)[:3]
+    kernel, vector, attrs = editor.weight(weight), editor.weight(bias, 1), conv.attrs
+    return (
+        kernel is not None
+        and (bias is None or (vector is not None and vector.size == len(kernel)))
+        and {attrs["group"], *kernel.shape[1:-1], *(attrs["strides"] or ())} == {1}
+        and not any(attrs["pads"] or ())
+    )
+
+
+def _as_matrix(kernel: mx.array) -> mx.array:
+    return kernel.flatten(1).T
 
 
 def _open(editor: Editor, source: Source) -> Node | None:

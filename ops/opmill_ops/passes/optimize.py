@@ -12,6 +12,7 @@ from opmill_ops.passes.identities import drop_identities
 from opmill_ops.passes.linear import fuse_linear
 from opmill_ops.passes.norms import fuse_norms
 from opmill_ops.passes.projections import merge_projections, split_heads_together
+from opmill_ops.passes.repack import repack_weights
 from opmill_ops.passes.rotary import fuse_rotary
 from opmill_ops.passes.transposes import merge_transposes
 from opmill_ops.passes.used_rows import compute_used_rows
@@ -20,6 +21,7 @@ from opmill_ops.passes.used_rows import compute_used_rows
 def optimize(rewriter: Rewriter, limits: Limits) -> None:
     rewriter.apply(
         drop_identities,
+        repack_weights,
         FoldConstants(limits),
         merge_duplicates,
         fold_batch_norm,
