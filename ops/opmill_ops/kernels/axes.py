@@ -52,7 +52,7 @@ def check_length(length: int) -> int:
 
 def cut(x: mx.array, spans: Mapping[int, range]) -> mx.array:
     """The entries at these positions, which must exist, along each of these axes."""
-    slices = [slice(None)] * x.ndim
+    slices, backwards = [slice(None)] * x.ndim, False
     for axis, span in spans.items():
         if len(span) < 2:
             slices[axis] = slice(span[0], span[0] + 1) if span else slice(0, 0)
@@ -61,8 +61,12 @@ def cut(x: mx.array, spans: Mapping[int, range]) -> mx.array:
             check_length(len(span) * abs(span.step))
             stop = span[-1] + (1 if span.step > 0 else -1)
             slices[axis] = slice(span[0], stop if stop >= 0 else None, span.step)
+            backwards |= span.step < 0
     part = x[tuple(slices)] if spans else x
-    return mx.contiguous(part) if x.nbytes > max(_MAX_VIEWED_BYTES, 8 * part.nbytes) else part
+    # Not all of MLX's GPU kernels follow negative strides.
+    if backwards or x.nbytes > max(_MAX_VIEWED_BYTES, 8 * part.nbytes):
+        return mx.contiguous(part)
+    return part
 
 
 def entry(x: mx.array, position: int, axis: int) -> mx.array:

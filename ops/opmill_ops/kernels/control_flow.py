@@ -48,7 +48,8 @@ def loop(
         while going and turn < count:
             for index in grown:
                 carried[index] = []
-            more, *results = body(_scalar_for(graph.inputs[0], turn, mx.int64), true, *carried)
+            number = _scalar_for(graph.inputs[0], turn, mx.int64)
+            more, *results = turns.call(body, number, true, *carried)
             carried = _emit(results, outputs)
             for index, items in grown.items():
                 (item,) = items_of(carried[index])
@@ -87,7 +88,7 @@ def scan(
                 _entry(x, length - 1 - turn if backwards else turn, axis)
                 for x, axis, backwards in sources
             ]
-            state = _emit(body(*state, *entries), outputs)
+            state = _emit(turns.call(body, *state, *entries), outputs)
             turns.end(state)
         placed = zip(outputs, *placements, strict=True)
         return (
@@ -140,7 +141,8 @@ def sequence_map(sequence: Anything, /, *others: Anything, body: Body) -> tuple[
     outputs: list[list[Value]] = [[] for _ in body.graph.outputs]
     with Turns(length) as turns:
         for turn in range(length):
-            results = body(*(x[turn] if isinstance(x, list) else x for x in (sequence, *others)))
+            inputs = (x[turn] if isinstance(x, list) else x for x in (sequence, *others))
+            results = turns.call(body, *inputs)
             for items, result in zip(outputs, results, strict=True):
                 check_same_dtype(items, as_tensor(result))
                 items.append(result)

@@ -7,7 +7,7 @@ from opmill_ops.errors import Invalid
 from opmill_ops.kernels.axes import along, cut, entry, pick, resolve_axis, take
 from opmill_ops.op import op
 from opmill_ops.params import Index, Movable, Size
-from opmill_ops.trace import guard_index, is_known, read, require
+from opmill_ops.trace import guard_index, is_known, read, require, variable
 
 
 @op("Gather", aliases=("take",))
@@ -64,7 +64,7 @@ def reverse_sequence(
     if sequence_lens.shape != (x.shape[batch_axis],):
         raise Invalid("`sequence_lens` needs one length for each sequence.", "invalid_shape")
     steps, lengths = x.shape[time_axis], sequence_lens.astype(mx.int64)
-    fits = (lengths >= 0) & (lengths <= steps)
+    fits = mx.logical_and(lengths >= 0, lengths <= variable(steps, mx.int64))
     require(fits, f"`sequence_lens` must be 0 to {steps}.", "index_out_of_range")
     if x.size == 0:
         return x

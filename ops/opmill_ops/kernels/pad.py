@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from opmill_ops.backend import mx
 from opmill_ops.dtypes import SIGNED
 from opmill_ops.errors import Invalid
-from opmill_ops.kernels.axes import check_length, cut, resolve_axes, take, with_axis
+from opmill_ops.kernels.axes import MAX_AXIS_LENGTH, check_length, cut, resolve_axes, take, with_axis
 from opmill_ops.op import op
 from opmill_ops.params import UNTIED, Float, Movable, Size, Takes
 from opmill_ops.trace import reserve
@@ -112,7 +112,8 @@ def trilu(x: Movable, k: Offset | None = None, /, *, upper: bool = True) -> mx.a
     if x.ndim < 2 or (k is not None and k.size != 1):
         raise Invalid("The input needs two axes or more, and `k` is one number.", "invalid_shape")
     rows, columns = x.shape[-2:]
-    offset = 0 if k is None else mx.clip(k.reshape(()).astype(mx.int64), -rows, columns)
-    diagonal = mx.arange(rows, dtype=mx.int64)[:, None] + offset
+    diagonal = mx.arange(rows, dtype=mx.int64)[:, None]
+    if k is not None:
+        diagonal += mx.minimum(k.reshape(()).astype(mx.int64), MAX_AXIS_LENGTH)
     column = mx.arange(columns, dtype=mx.int64)
     return mx.where(column >= diagonal if upper else column <= diagonal, x, mx.array(0, x.dtype))

@@ -115,46 +115,51 @@ def non_max_suppression(
     if center_point_box:
         first, second = first - second / 2, first + second / 2
     corners = mx.concatenate([mx.minimum(first, second), mx.maximum(first, second)], -1)
-    corners = corners.reshape(boxes.size // 4, 4).T
-    _, classes, count = scores.shape
-    rows = [np.zeros((0, 3), np.int64)]
-    for ranked in _candidates(scores, score_threshold) if max_output_boxes_per_class > 0 else ():
-        batch, label = divmod(int(ranked[0]) // count, classes)
-        queue = batch * count + ranked % count
-        kept = _suppress(corners, queue, max_output_boxes_per_class, iou_threshold)
-        rows.append(np.stack(np.broadcast_arrays(batch, label, kept % count), axis=1))
-    return mx.array(np.concatenate(rows), mx.int64)
+    limit = min(max_output_boxes_per_class, scores.shape[2])
+    queue = _candidates(scores, score_threshold) if limit > 0 else np.zeros(0, np.int64)
+    kept = _suppress(corners, scores.shape, queue, limit, iou_threshold)
+    return mx.array(np.stack(np.unravel_index(kept, scores.shape), axis=1), mx.int64)
 
 
-def _candidates(scores: mx.array, threshold: float | None) -> list[Indices]:
-    """For each batch and class with scores above the threshold, their flat indices, best first."""
+def _candidates(scores: mx.array, threshold: float | None) -> Indices:
+    """The flat indices of the scores above the threshold: by batch and class, then best first."""
     flat = scores.reshape(check_length(scores.size))
     passing = ~mx.isnan(flat) if threshold is None else flat > mx.array(threshold, flat.dtype)
     found = np.flatnonzero(read(passing))
-    if not found.size:
-        return []
     found = found[read(argsort(pick(flat, found, 0), descending=True))]
-    found = found[np.argsort(found // scores.shape[2], kind="stable")]
-    return np.split(found, np.flatnonzero(np.diff(found // scores.shape[2])) + 1)
+    return found[np.argsort(found // scores.shape[2], kind="stable")]
 
 
-def _suppress(corners: mx.array, queue: Indices, limit: int, threshold: float) -> Indices:
-    """Go down the queue, and keep each box that no kept one overlaps by more than `threshold`."""
-    kept = queue[:0]
-    for start in range(0, len(queue), _BOXES_AT_ONCE):
+def _suppress(
+    corners: mx.array, shape: tuple[int, ...], queue: Indices, limit: int, threshold: float
+) -> Indices:
+    """Go down the queue, and keep each box that no kept one of its batch and class overlaps."""
+    batches, classes, count = shape
+    corners = corners.reshape(batches * count, 4).T
+    groups = queue // count
+    boxes = groups // classes * count + queue % count
+    dropped = np.zeros(len(queue), bool)
+    # Places in the queue: the next to look at, and those kept in the group that it may continue.
+    start, kept = 0, queue[:0]
+    while start < len(queue):
         checkpoint()
-        block = queue[start : start + _BOXES_AT_ONCE]
+        block = np.arange(start, min(start + _BOXES_AT_ONCE, len(queue)))
         rivals = np.concatenate([kept, block])
         reserve([len(rivals), len(block)], 32)
-        clashes = read(_iou(pick(corners, rivals, 1), pick(corners, block, 1)) > threshold)
-        dropped = clashes[: len(kept)].any(axis=0)
-        for index, row in enumerate(clashes[len(kept) :]):
-            if not dropped[index]:
-                dropped[index + 1 :] |= row[index + 1 :]
-        kept = np.concatenate([kept, block[~dropped]])
+        overlaps = _iou(pick(corners, boxes[rivals], 1), pick(corners, boxes[block], 1))
+        behind = (rivals[:, None] < block) & (groups[rivals, None] == groups[block])
+        clashes = read(overlaps > threshold) & behind
+        for row in np.flatnonzero(clashes.any(axis=1)):
+            if not dropped[rivals[row]]:
+                dropped[start : start + len(block)] |= clashes[row]
+        group, start = groups[block[-1]], start + len(block)
+        kept = rivals[~dropped[rivals] & (groups[rivals] == group)]
         if len(kept) >= limit:
-            break
-    return kept[:limit]
+            start = int(np.searchsorted(groups, group, side="right"))
+    # What was skipped lies past its group's limit.
+    groups = groups[~dropped]
+    survivors: Indices = queue[~dropped]
+    return survivors[np.arange(len(groups)) - np.searchsorted(groups, groups) < limit]
 
 
 def _iou(rows: mx.array, columns: mx.array) -> mx.array:

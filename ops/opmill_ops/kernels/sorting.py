@@ -6,7 +6,7 @@ from opmill_ops.kernels.axes import cut, resolve_axis, with_axis
 from opmill_ops.kernels.slicing import flip
 from opmill_ops.op import op
 from opmill_ops.params import Size, Tensor
-from opmill_ops.trace import on_gpu, reserve
+from opmill_ops.trace import on_gpu, reserve, variable
 
 
 @op()
@@ -53,7 +53,7 @@ def _leading(x: mx.array, count: int, axis: int, descending: bool) -> mx.array:
         return _ranked(_sortable(x), range(count), axis).astype(mx.int64)
     # Mirrored twice, a stable sort descends and keeps ties in order. Negating would misplace NaN.
     order = _ranked(_sortable(flip(x, axes=[axis])), range(length - count, length), axis)
-    return mx.array(length - 1) - flip(order, axes=[axis]).astype(mx.int64)
+    return variable(length - 1, mx.int64) - flip(order, axes=[axis]).astype(mx.int64)
 
 
 def _ranked(x: mx.array, ranks: range, axis: int) -> mx.array:
@@ -67,5 +67,5 @@ def _ranked(x: mx.array, ranks: range, axis: int) -> mx.array:
 
 
 def _sortable(x: mx.array) -> mx.array:
-    """Metal's sort takes neither bools nor negative strides."""
-    return mx.contiguous(x.astype(mx.uint8) if x.dtype == mx.bool_ else x)
+    """Metal has no sort for bools."""
+    return x.astype(mx.uint8) if x.dtype == mx.bool_ else x

@@ -9,7 +9,9 @@ from opmill_ops.dtypes import DType
 from opmill_ops.errors import Invalid, quote
 from opmill_ops.graph import Port
 from opmill_ops.kernels.axes import resolve_axis
-from opmill_ops.trace import checkpoint, current, needs_data
+from opmill_ops.kernels.slicing import flip
+from opmill_ops.params import Body
+from opmill_ops.trace import Trace, activate, checkpoint, current, needs_data
 from opmill_ops.values import Narrow, Value, bytes_in, dtype_of, mx_dtype, type_name, typed
 
 # A longer loop runs outside the plan, and its body is a plan of its own.
@@ -33,12 +35,37 @@ class Turns:
         self._live_bytes = self._run.live_bytes
         self._unevaluated: list[Value] = []
         self._stride = self._until_wait = 1
+        self._taken = 0
+        self._interpreting = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._run.live_bytes = self._live_bytes
+
+    def call(self, body: Body, *inputs: Value) -> list[Value]:
+        """Take a turn.
+
+        A body whose shapes keep changing needs a plan for each turn, and would push all others
+        out of the cache. Its later turns are interpreted.
+        """
+        run, plans = self._run, self._run.plans
+        self._taken += 1
+        if self._taken <= MAX_UNROLLED_TURNS:
+            return body(*inputs)
+        if plans and not self._interpreting:
+            misses = plans.stats.misses
+            results = body(*inputs)
+            self._interpreting = plans.stats.misses > misses
+            return results
+        run.plans = None
+        try:
+            # With a trace of its own, what the turn folds is freed after it.
+            with activate(Trace(run, current().mode, dict(current().known))):
+                return body(*inputs)
+        finally:
+            run.plans = plans
 
     def keep(self, value: Value) -> None:
         """Count a value that lasts as long as the loop."""
@@ -92,7 +119,7 @@ class ScanOutput:
             self._close_block()
         with mx.stream(_device_for(mx_dtype(dtype))):
             joined = mx.concatenate(self._blocks or [mx.zeros((0, *shape), mx_dtype(dtype))])
-            joined = joined[::-1] if reverse and self._blocks else joined
+            joined = flip(joined, axes=[0]) if reverse else joined
             return typed(mx.moveaxis(joined, 0, resolve_axis(axis, joined.ndim)), dtype)
 
     def _close_block(self) -> None:

@@ -282,3 +282,13 @@ def test_an_optional_holds_a_value_or_nothing():
     assert check_model(make_model(nodes, {"x": X}, ["y", "has_none", "has_some"]), {"x": X}) == 3
     with refused("optional is empty"):
         run_model(make_model([empty, node("OptionalGetElement", "none", "y")], {}, ["y"]), {})
+
+
+def test_a_body_with_new_shapes_in_each_turn_leaves_the_plan_cache_alone():
+    inner = loop_body([node("Concat", "a x", "b", axis=0)], ["a"], ["b"])
+    nodes = [node("Loop", "count - x", "y", body=inner)]
+    graph = model_graph(make_model(nodes, {"x": X}, ["y"], {"count": np.int64(300)}))
+    runner = Runner(LIMITS)
+    for _ in range(2):
+        assert_same(runner.run(Job(graph, {"x": X}, DEVICE)).outputs["y"], np.tile(X, (301, 1)))
+    assert runner.stats.size < 2 * MAX_UNROLLED_TURNS
