@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from opmill.engine.messages import Declared
-from opmill.engine.wire import Description
+from opmill.engine.messages import Declared, Device
+from opmill.engine.wire import Description, Program
 from opmill.store.catalog import Revision, folder_stamp, reading
 from opmill.store.manifest import PIPELINE_FILE, Reference, read_manifest
 from opmill.store.pipelines import read_pipeline
@@ -32,6 +32,15 @@ class Loaded:
     """It was the newest version when it was loaded, so nobody asked for it by number."""
     evicted: bool = False
 
+    def is_reached_into(self, program: Program) -> bool:
+        """Whether the program names inner values, which passes may have merged or changed."""
+        inputs, outputs, _ = self.description
+        if program.gradients:
+            of, wrt = program.gradients
+            if of not in outputs or any(name not in inputs for name in wrt):
+                return True
+        return any(name not in outputs for name in program.outputs or ())
+
 
 class TrialRunner(Runner):
     """For the runs that loading and warming up make. What should last of them is the compiled
@@ -50,10 +59,10 @@ class TrialRunner(Runner):
             self.forget(self._graphs.pop())
 
 
-def load(revision: Revision, needs: Sequence[Loaded], runner: Runner) -> Loaded:
+def load(revision: Revision, needs: Sequence[Loaded], runner: Runner, device: Device) -> Loaded:
     with reading(revision.name):
         try:
-            model = _prepare(revision, needs, runner)
+            model = _prepare(revision, needs, runner, device)
         except (OpmillError, OSError):
             _check_unchanged(revision)
             raise
@@ -76,23 +85,29 @@ def finder(calls: Sequence[Reference], models: Sequence[Loaded]) -> Callable[...
     return find
 
 
-def _prepare(revision: Revision, needs: Sequence[Loaded], runner: Runner) -> Model:
+def _prepare(revision: Revision, needs: Sequence[Loaded], runner: Runner, device: Device) -> Model:
     manifest = read_manifest(revision.folder)
     if manifest and revision.version is not None:
         manifest.verify(revision.folder)
-    if revision.file == PIPELINE_FILE:
-        saved = read_pipeline(revision.folder)
-        graph = build_pipeline(
-            [Port(*port) for port in saved.inputs],
-            saved.steps,
-            saved.outputs,
-            constants=saved.constants,
-            models=finder(revision.calls, needs),
-            limits=runner.limits,
-        )
-    else:
-        graph = import_onnx(revision.folder / revision.file, runner.limits)
-    return prepare(graph, ModelOptions.model_validate(manifest.options if manifest else {}), runner)
+    if revision.as_imported:
+        return Model(_read_graph(revision, needs, runner.limits), {}, None, None)
+    options = ModelOptions.model_validate(manifest.options if manifest else {})
+    # With no name for the graph here, each weight is freed as soon as a pass replaces it.
+    return prepare(_read_graph(revision, needs, runner.limits), options, runner, device)
+
+
+def _read_graph(revision: Revision, needs: Sequence[Loaded], limits: Limits) -> Graph:
+    if revision.file != PIPELINE_FILE:
+        return import_onnx(revision.folder / revision.file, limits)
+    saved = read_pipeline(revision.folder)
+    return build_pipeline(
+        [Port(*port) for port in saved.inputs],
+        saved.steps,
+        saved.outputs,
+        constants=saved.constants,
+        models=finder(revision.calls, needs),
+        limits=limits,
+    )
 
 
 def _check_unchanged(revision: Revision) -> None:

@@ -72,14 +72,17 @@ class Management:
         state = (revision.key, revision.version, versions)
         known, info = self._infos.get((name, version), (None, None))
         if info is None or known != state:
-            description = self._descriptions.get(revision.key) or await self._load(Load(revision))
+            if (description := self._descriptions.get(revision.key)) is None:
+                return await self.load(name, version, retry=False)
             info = self._info(revision, description)
             _keep(self._infos, (name, version), (state, info))
         return info
 
-    async def load(self, name: str, version: int | None = None) -> ModelInfo:
-        revision = Catalog(self.settings.models_dir).resolve(name, version)
-        return self._info(revision, await self._load(Load(revision, retry=True)))
+    async def load(self, name: str, version: int | None = None, *, retry: bool = True) -> ModelInfo:
+        """`retry` tries again although the model failed to load a moment ago."""
+        self._catalog.refresh()
+        revision = self._catalog.resolve(name, version)
+        return self._info(revision, await self._load(Load(revision, retry)))
 
     async def unload(self, name: str) -> None:
         """Free its memory. It loads again on demand."""

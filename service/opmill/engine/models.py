@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 
 WANTED, PRELOAD, WARM_UP = range(3)
 _RETRY_SECONDS = 10
-# How long a model that was replaced, deleted or never committed must be idle before it goes.
+# Idle time after which a model goes that was replaced, deleted, never committed, or is the
+# unrewritten copy of another.
 _LINGER_SECONDS = 5
 
 
@@ -107,7 +108,7 @@ class Models:
         began = time.monotonic()
         try:
             with self._working(revision.key):
-                model = load(revision, needs, self._runner)
+                model = load(revision, needs, self._runner, self._device)
         except OpmillError as error:
             error.at(model=revision.name)
             if revision.version is not None and not isinstance(error, NotFound):
@@ -156,7 +157,7 @@ class Models:
 
     def _settle_in(self, model: Loaded) -> None:
         model.follows_newest = self._is_stored(model.revision, None)
-        if self._settings.warm_up:
+        if self._settings.warm_up and not model.revision.as_imported:
             self.submit(partial(self._warm_up, model.revision.key), WARM_UP)
 
     def _preload(self, name: str) -> None:

@@ -19,7 +19,6 @@ from opmill.engine.tickets import Ticket
 from opmill.engine.trouble import as_reply
 from opmill.engine.turns import Turns
 from opmill.engine.wire import Order, Signal
-from opmill.store.catalog import Revision
 from opmill_ops.batching import batch_size
 from opmill_ops.device import release_memory, resolve_device
 from opmill_ops.errors import OpmillError
@@ -115,34 +114,34 @@ class Runs(Hub):
         try:
             if self._blame.verdicts and (verdict := self._blame.verdict(ticket.id)):
                 raise verdict
+            models = models or ticket.gather(self._models.catalog, self._models.get)
             if models is None:
-                revisions = [self._models.catalog.resolve(*call) for call in program.calls]
-                models = [model for each in revisions if (model := self._models.get(each))]
-                if len(models) < len(revisions):
-                    self._models.submit(partial(self._fetch, ticket, revisions))
-                    return
+                self._models.submit(partial(self._fetch, ticket))
+                return
             if (built := self._programs.get(program, models)) is None:
                 self._mark([ticket])
                 built = self._programs.build(program, models)
                 self._mark()
-            device = (
-                self._device if order.device in (None, "auto") else _resolve_device(order.device)
-            )
-            ticket.prepare(built, models, device)
+            is_default = order.device in (None, "auto")
+            ticket.prepare(built, self._device if is_default else _resolve_device(order.device))
         except Exception as error:
             self._answer(ticket, as_reply(error, self._device))
             self._mark()
         else:
             self._enqueue(ticket)
 
-    def _fetch(self, ticket: Ticket, revisions: Sequence[Revision]) -> None:
+    def _fetch(self, ticket: Ticket) -> None:
         """Runs on the loader."""
+
+        def resume() -> None:
+            if ticket.id in self.tickets:
+                self._admit(ticket, models)
+
         try:
             if ticket.id in self.tickets:
-                models = [self._models.require(revision) for revision in revisions]
-                self.post(
-                    lambda: self._admit(ticket, models) if ticket.id in self.tickets else None
-                )
+                self._models.catalog.refresh()
+                models = ticket.gather(self._models.catalog, self._models.require)
+                self.post(resume)
         except OpmillError as error:
             self.post(partial(self._answer, ticket, as_reply(error, self._device)))
 

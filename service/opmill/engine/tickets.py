@@ -1,6 +1,6 @@
 """An order on its way through the engine, and the replies that it leads to."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -10,9 +10,10 @@ from opmill.engine.messages import Device, RunResult, StreamedStep
 from opmill.engine.programs import Built
 from opmill.engine.wire import Order, bytes_in, past_limit, timed_out
 from opmill.settings import Settings
+from opmill.store.catalog import Catalog, Revision
 from opmill_ops.errors import DeadlineExceeded, LimitExceeded, OpmillError
 from opmill_ops.gradients import GRADIENT_PREFIX
-from opmill_ops.model import Tensors
+from opmill_ops.padding import Tensors
 from opmill_ops.runner import Job, Result
 from opmill_ops.stepping import StepResult, run_steps
 
@@ -34,16 +35,31 @@ class Ticket:
         self.order = order
         self._settings = settings
 
-    def prepare(self, built: Built, models: Sequence[Loaded], device: Device) -> None:
-        order = self.order
+    def gather(
+        self, catalog: Catalog, find: Callable[[Revision], Loaded | None]
+    ) -> list[Loaded] | None:
+        """The models that the order needs, or None if `find` lacks one."""
+        program, models = self.order.program, []
+        for call in program.calls:
+            revision = catalog.resolve(*call)
+            model = find(revision)
+            if model and program.steps is None:
+                self._version = revision.version
+                if model.is_reached_into(program):
+                    model = find(revision.unrewritten())
+            if model is None:
+                return None
+            models.append(model)
+        return models
+
+    def prepare(self, built: Built, device: Device) -> None:
+        order, program = self.order, self.order.program
         inputs: Tensors = order.inputs
-        if order.program.steps is None:
-            self._version = models[0].revision.version
+        if program.steps is None:
+            loaded = built.models[0]
             # Padding was checked for the model's own outputs, and for nothing else.
-            wanted = order.program.outputs or ()
-            plain = order.mode == "run" and not order.program.gradients
-            if plain and all(name in models[0].description.outputs for name in wanted):
-                inputs, self._trim = models[0].model.pad(inputs)
+            if order.mode == "run" and not (program.gradients or loaded.is_reached_into(program)):
+                inputs, self._trim = loaded.model.pad(inputs)
         self.built = built
         self.job = Job(built.graph, inputs, device, order.seed, order.deadline)
 

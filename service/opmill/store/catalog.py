@@ -11,6 +11,7 @@ from typing import NamedTuple
 from opmill.faults import Unavailable
 from opmill.store.manifest import (
     MANIFEST,
+    PIPELINE_FILE,
     Damaged,
     Reference,
     checksum,
@@ -42,6 +43,13 @@ class Revision(NamedTuple):
     """Changes with the stamp of this or any model that it calls."""
     calls: tuple[Reference, ...] = ()
     needs: tuple["Revision", ...] = ()
+    as_imported: bool = False
+
+    def unrewritten(self) -> "Revision":
+        """The same files, to be loaded with no passes or options. Pipelines have no passes."""
+        if self.file == PIPELINE_FILE:
+            return self
+        return self._replace(key=short_hash([self.key]), as_imported=True)
 
 
 class _Listing(NamedTuple):
@@ -69,6 +77,10 @@ class Catalog:
     def versions(self, name: str) -> tuple[int, ...]:
         listing = self._listing(name)
         return listing.versions if listing else ()
+
+    def refresh(self) -> None:
+        """Look at everything anew. A load must start from its files as they are now."""
+        self._listings.clear()
 
     def resolve(self, name: str, version: int | None = None) -> Revision:
         revision = self.find(name, version)

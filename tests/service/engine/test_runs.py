@@ -3,6 +3,8 @@ from contextlib import aclosing, asynccontextmanager
 
 import numpy as np
 import pytest
+from onnx.helper import make_node
+from onnx.numpy_helper import from_array
 
 from opmill.engine.messages import Gradients, RunRequest
 from opmill.faults import EngineFault, Overloaded
@@ -14,6 +16,7 @@ from tests.service.engine.support import (
     answer,
     call,
     endless_loop,
+    onnx_model,
     pipeline,
     save,
     steps,
@@ -105,6 +108,15 @@ async def test_a_models_gradient_need_not_be_of_an_output_that_is_asked_for(engi
     wanted = Gradients("output", ("x", "x"))
     result = await engine.run(RunRequest({"x": ONE}, model="two", outputs=["a"], gradients=wanted))
     assert (result.outputs, result.gradients) == ({"a": -1}, {"x": -3})
+
+
+async def test_inner_values_of_a_model_mean_what_they_do_in_its_file(engine):
+    """The passes fold `minus_w` into a constant, and `w` is then gone."""
+    nodes = [make_node("Neg", ["w"], ["minus_w"]), make_node("Mul", ["x", "minus_w"], ["y"])]
+    await upload(engine, "m", onnx_model(nodes, [from_array(5 * ONE, "w")]).SerializeToString())
+    request = RunRequest({"x": 2 * ONE}, model="m", outputs=["w"], gradients=Gradients("y", ("w",)))
+    result = await engine.run(request)
+    assert (result.outputs, result.gradients, result.version) == ({"w": 5}, {"w": -2}, 1)
 
 
 async def test_a_stream_waits_for_its_client_and_lets_others_run(engine):
