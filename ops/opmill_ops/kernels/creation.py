@@ -9,6 +9,7 @@ import numpy as np
 from opmill_ops.backend import mx
 from opmill_ops.dtypes import DTYPES, INTEGERS, NUMBERS, ORDINARY, DType
 from opmill_ops.errors import Invalid
+from opmill_ops.kernels.arithmetic import is_float
 from opmill_ops.kernels.axes import along, check_length, entry, resolve_axis
 from opmill_ops.op import op
 from opmill_ops.params import ArrayAttr, DTypeAttr, Movable, Number, Own, Size, Tensor
@@ -68,7 +69,9 @@ def arange(
     count = check_length(math.ceil(max((limit - start) / delta, 0)))
     wide = mx.float64 if dtype == np.float64 else mx.float32
     steps = mx.arange(count).astype(wide)
-    return (steps * variable(delta, wide) + variable(start, wide)).astype(mx_dtype(dtype))
+    return (steps * variable(float(delta), wide) + variable(float(start), wide)).astype(
+        mx_dtype(dtype)
+    )
 
 
 def _integer_range(start: Fraction, limit: Fraction, delta: Fraction, dtype: DType) -> mx.array:
@@ -79,7 +82,7 @@ def _integer_range(start: Fraction, limit: Fraction, delta: Fraction, dtype: DTy
     if count > 1 and delta.denominator > 1:
         raise Invalid(f"A range of {dtype} needs a whole `delta`.", "invalid_value")
     steps = mx.arange(count)
-    if (start, delta) != (0, 1):
+    if start != 0 or delta != 1:
         # `mx.arange` counts in doubles. Arithmetic modulo 2**64 is exact for every integer type.
         first, stride = (variable(_as_int64(int(n)), mx.int64) for n in (start, delta))
         steps = steps * stride + first
@@ -131,7 +134,7 @@ def _class_of(indices: mx.array, count: int) -> mx.array:
     """Each index as int64, counted from the front. One out of range stays so."""
     if indices.dtype == mx.uint64:
         return indices.astype(mx.int64)
-    if mx.issubdtype(indices.dtype, mx.floating):
+    if is_float(indices):
         indices = mx.where(mx.abs(indices) < 2.0**32, indices, 2.0**32)
     whole = mx.stop_gradient(indices).astype(mx.int64)
     return mx.where(whole < 0, whole + count, whole)

@@ -7,7 +7,8 @@ from opmill_ops.errors import Invalid
 from opmill_ops.kernels.axes import along, cut, entry, pick, resolve_axis, take
 from opmill_ops.op import op
 from opmill_ops.params import Index, Movable, Size
-from opmill_ops.trace import guard_index, is_known, read, require, variable
+from opmill_ops.trace import current, guard_index, is_known, read, require, variable
+from opmill_ops.transfer import array_to_device
 
 
 @op("Gather", aliases=("take",))
@@ -91,7 +92,12 @@ def coordinates(indices: mx.array, shape: Sequence[int]) -> list[mx.array]:
     if indices.ndim == 0 or not 1 <= indices.shape[-1] <= len(shape):
         detail = f"The last axis of `indices` must hold 1 to {len(shape)} coordinates."
         raise Invalid(detail, "invalid_shape")
-    return [
-        guard_index(entry(indices, axis, indices.ndim - 1), shape[axis])
-        for axis in range(indices.shape[-1])
-    ]
+    axes = range(indices.shape[-1])
+    if is_known(indices):
+        # Known columns are checked once, and cost the plan nothing.
+        columns = [array_to_device(read(indices)[..., axis]) for axis in axes]
+        for column in columns:
+            current().learn(column)
+    else:
+        columns = [entry(indices, axis, indices.ndim - 1) for axis in axes]
+    return [guard_index(column, size) for column, size in zip(columns, shape, strict=False)]

@@ -5,7 +5,14 @@ from typing import Annotated, Any, Literal, TypeAlias
 from opmill_ops.backend import mx
 from opmill_ops.dtypes import SIGNED
 from opmill_ops.errors import Invalid
-from opmill_ops.kernels.axes import MAX_AXIS_LENGTH, check_length, cut, resolve_axes, take, with_axis
+from opmill_ops.kernels.axes import (
+    MAX_AXIS_LENGTH,
+    check_length,
+    cut,
+    resolve_axes,
+    take,
+    with_axis,
+)
 from opmill_ops.op import op
 from opmill_ops.params import UNTIED, Float, Movable, Size, Takes
 from opmill_ops.trace import reserve

@@ -4,7 +4,9 @@ from typing import Literal, TypeAlias
 
 from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
+from opmill_ops.kernels.arithmetic import is_float
 from opmill_ops.kernels.axes import along, cut, resolve_axis, with_axis
+from opmill_ops.kernels.branches import is_differentiating
 from opmill_ops.kernels.gather import check_element_indices, coordinates
 from opmill_ops.op import op
 from opmill_ops.params import Index, Movable, Tensor
@@ -96,6 +98,8 @@ def _check_updates(updates: mx.array, shape: tuple[int, ...]) -> None:
 def _scatter(x: mx.array, where: Where, updates: mx.array, reduction: Reduction) -> mx.array:
     if reduction == "mean" and x.dtype == mx.bool_:
         raise Invalid("There is no mean of bools. Cast them first.", "wrong_dtype")
+    if reduction == "mul" and is_differentiating() and is_float(x):
+        raise Invalid("A scatter with the reduction `mul` has no gradient.", "no_gradient")
     if updates.size == 0:
         return x
     if reduction == "none":
@@ -107,7 +111,7 @@ def _scatter(x: mx.array, where: Where, updates: mx.array, reduction: Reduction)
         return wide.astype(x.dtype)
     if reduction == "mean":
         reserve(x.shape, 32)
-        return (_mean if mx.issubdtype(x.dtype, mx.floating) else _floored_mean)(x, where, updates)
+        return (_mean if is_float(x) else _floored_mean)(x, where, updates)
     combined: mx.array = getattr(x.at[where], _METHODS[reduction])(updates)
     return combined
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
-from opmill_ops.kernels.axes import resolve_axes, resolve_axis
+from opmill_ops.kernels.axes import check_length, resolve_axes, resolve_axis
 from opmill_ops.op import op
 from opmill_ops.params import Movable, Positive, Size
 from opmill_ops.trace import current
@@ -42,6 +42,7 @@ def reshape(x: Movable, /, *, shape: list[int], allowzero: bool = False) -> mx.a
             f"The {x.size} elements of shape {list(x.shape)} don't fill shape {shape}.",
             "invalid_shape",
         )
+    check_length(max(sizes, default=0))
     return reshaped(x, sizes)
 
 

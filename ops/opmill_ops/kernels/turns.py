@@ -4,11 +4,14 @@ import time
 from collections.abc import Sequence
 from typing import Self
 
+import numpy as np
+
 from opmill_ops.backend import mx
 from opmill_ops.dtypes import DType
 from opmill_ops.errors import Invalid, quote
 from opmill_ops.graph import Port
 from opmill_ops.kernels.axes import resolve_axis
+from opmill_ops.kernels.branches import stream_for
 from opmill_ops.kernels.slicing import flip
 from opmill_ops.params import Body
 from opmill_ops.trace import Trace, activate, checkpoint, current, needs_data
@@ -117,13 +120,16 @@ class ScanOutput:
         dtype, shape = self._form or self._declared_form()
         if self._loose:
             self._close_block()
-        with mx.stream(_device_for(mx_dtype(dtype))):
-            joined = mx.concatenate(self._blocks or [mx.zeros((0, *shape), mx_dtype(dtype))])
+        blocks = self._blocks or [mx.array(np.zeros((0, *shape)), mx_dtype(dtype))]
+        with stream_for(blocks[0]):
+            joined = mx.concatenate(blocks)
             joined = flip(joined, axes=[0]) if reverse else joined
             return typed(mx.moveaxis(joined, 0, resolve_axis(axis, joined.ndim)), dtype)
 
     def _close_block(self) -> None:
-        self._blocks.append(mx.stack(self._loose, stream=_device_for(self._loose[0].dtype)))
+        # A body may emit float64 although its loop, by its inputs, stayed on the GPU.
+        with stream_for(self._loose[0]):
+            self._blocks.append(mx.stack(self._loose))
         self._turns.replace(len(self._loose), self._blocks[-1])
         self._loose = []
 
@@ -140,8 +146,3 @@ def as_tensor(value: Value) -> mx.array | Narrow:
     if not isinstance(value, mx.array | Narrow):
         raise Invalid(f"A loop can only scan tensors, not {type_name(value)}.", "wrong_dtype")
     return value
-
-
-def _device_for(dtype: mx.Dtype) -> mx.Device:
-    """A body may emit float64 although its loop, by its inputs, stayed on the GPU."""
-    return mx.Device(mx.cpu) if dtype == mx.float64 else mx.default_device()

@@ -23,7 +23,7 @@ GRID = np.arange(12, dtype=np.float32).reshape(3, 4)
 
 
 def extremes(name):
-    """A 2×4 tensor with the dtype's hardest values, and a tie."""
+    """A [2, 4] tensor with the dtype's hardest values, and a tie."""
     if name in FLOATS:
         huge, tiny = {"float16": (65504, 1e-4), "float64": (1e300, 1e-300)}.get(name, (3e38, 1e-37))
         values = [np.inf, tiny, -huge, 1, 1, -np.inf, huge, 1 + 2**-40]
@@ -167,6 +167,10 @@ def test_float_ranges_do_not_drift(dtype, rtol):
     np.testing.assert_allclose(actual, np.arange(1, 10000) / 10, rtol=rtol)
 
 
+def test_a_float_range_may_start_past_int64():
+    assert_same(run_op("arange", start=2**70, limit=2**71, delta=2**70), np.float32([2.0**70]))
+
+
 def test_a_float32_range_is_as_long_as_onnxruntimes():
     for limit in np.float32([0.3, 0.7, 1, 2.1]):
         inputs = {"a": np.float32(0), "b": limit, "c": np.float32(0.1)}
@@ -253,7 +257,7 @@ def test_a_stray_index_is_refused_when_it_is_known_or_computed(index):
         ("reshape", [GRID], {"shape": [-3, -4]}, "don't fill"),
         ("reshape", [GRID[:0]], {"shape": [2**30, 2**30, 16]}, "don't fill"),
         ("reshape", [GRID[:0]], {"shape": [0, -1]}, "don't fill"),
-        ("reshape", [GRID[:0]], {"shape": [0, 2**40]}, "out of range"),
+        ("reshape", [GRID[:0]], {"shape": [0, 10**30]}, "the most is"),
         ("flatten", [GRID], {"axis": 3}, "out of range"),
         ("squeeze", [GRID], {"axes": [0]}, "size 1"),
         ("unsqueeze", [GRID], {"axes": [0, -4]}, "twice"),

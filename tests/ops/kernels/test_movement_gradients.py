@@ -75,7 +75,10 @@ def test_gradients_agree_with_finite_differences(name, sources, attrs):
 
 @pytest.mark.parametrize(
     ("name", "sources", "attrs"),
-    [("scatter_elements", ["x", None, "u"], ELEMENTS | {"reduction": "mul"}), ("unique", ["x"], {})],
+    [
+        ("scatter_elements", ["x", None, "u"], ELEMENTS | {"reduction": "mul"}),
+        ("unique", ["x"], {}),
+    ],
 )
 def test_an_op_with_no_gradient_says_so(name, sources, attrs):
     with refused("gradient"):

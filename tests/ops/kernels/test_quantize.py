@@ -9,6 +9,7 @@ from onnx import helper
 
 from opmill_ops.dtypes import DTYPES, FLOATS
 from opmill_ops.errors import Invalid
+from opmill_ops.registry import OPS
 from opmill_ops.tensors import Quantized
 from tests.ops.kernels.movement import assert_same, refused
 from tests.support import make_model, pipeline_graph, run_batch, run_onnxruntime, run_op
@@ -195,9 +196,7 @@ def has_one_axis(channels):
     return any(all(len(np.unique(row)) <= 1 for row in entries) for entries in rows)
 
 
-@pytest.mark.parametrize(
-    "name", "reshape flatten squeeze unsqueeze transpose swap_axes flip gather slice expand".split()
-)
+@pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.quantized])
 @settings(max_examples=60)
 @given(q=quantized_tensors(), data=st.data())
 def test_op_then_dequantize_equals_dequantize_then_op(name, q, data):
