@@ -15,7 +15,7 @@ from opmill import openapi
 from opmill.engine.facade import Engine
 from opmill.routes import docs, models, runs, status
 from opmill.settings import Settings
-from opmill.web.allocator import keep_freed_memory
+from opmill.web.allocator import recycle_memory
 from opmill.web.context import Context
 from opmill.web.observer import Observer
 from opmill.web.problems import ErrorReplies, route_path
@@ -75,13 +75,12 @@ def _middleware(context: Context) -> list[Middleware]:
 @asynccontextmanager
 async def _lifespan(app: App) -> AsyncIterator[None]:
     context = app.context
-    keep_freed_memory()
     async with context.engine as engine:
-        if context.settings.workers == 1:
-            yield
-            return
-        sharing = asyncio.create_task(context.metrics.share(engine.runtime_dir))
+        chores = [asyncio.create_task(recycle_memory())]
+        if context.settings.workers > 1:
+            chores.append(asyncio.create_task(context.metrics.share(engine.runtime_dir)))
         try:
             yield
         finally:
-            sharing.cancel()
+            for chore in chores:
+                chore.cancel()

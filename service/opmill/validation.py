@@ -1,13 +1,17 @@
 """Pydantic validation whose errors say what to change and never echo the input."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from opmill_ops.errors import Invalid, quote, suggest
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
+
+T = TypeVar("T")
+# A list that is checked up to its first fault, since collecting a million would take seconds.
+Items = Annotated[list[T], Field(fail_fast=True)]
 
 _MOST_REPORTED = 3
 _MOST_LISTED = 20_000  # listing more would hold up other requests

@@ -1,6 +1,8 @@
 import gzip
 import json
+import resource
 import socket
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,6 +117,18 @@ def test_uploads(client, endpoint):
         {"content": gzip.compress(large), "headers": {"Content-Encoding": "gzip"}},
     ):
         assert past(client.request(*endpoint, **body), "max_model_bytes")
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+def test_a_front_end_that_runs_out_of_memory_refuses_and_goes_on(start_server):
+    capped = start_server(device="cpu")
+    pages = int(Path(f"/proc/{capped.process.pid}/statm").read_text().split()[0])
+    cap = pages * resource.getpagesize() + (64 << 20)
+    resource.prlimit(capped.process.pid, resource.RLIMIT_AS, (cap, cap))
+    bomb = gzip.compress(b" " * 2**20) * 500
+    response = capped.client.post("/v1/run", content=bomb, headers={"Content-Encoding": "gzip"})
+    refused(response, 413, "out_of_memory")
+    ok(capped.client.post("/v1/run", json=RELU))
 
 
 def test_the_device_lists_the_limits(client):

@@ -4,7 +4,6 @@ import math
 from contextlib import suppress
 from typing import Annotated, Any
 
-import ml_dtypes
 import numpy as np
 import pybase64
 from pydantic import Field, NonNegativeInt, WithJsonSchema, model_validator
@@ -12,7 +11,7 @@ from pydantic import Field, NonNegativeInt, WithJsonSchema, model_validator
 from opmill.codec import elements
 from opmill.codec.array_text import ArrayText
 from opmill.codec.elements import FLOAT32
-from opmill.validation import Schema, validate
+from opmill.validation import Items, Schema, validate
 from opmill_ops.dtypes import DTYPES, NARROW_FLOATS, NARROW_INTEGERS, DType, parse_dtype
 from opmill_ops.errors import Invalid, OpmillError
 from opmill_ops.limits import Limits
@@ -24,8 +23,8 @@ _MAX_BARE_SEQUENCE_BYTES = 4 << 20  # such a one is parsed in one piece
 # Types of less than a byte travel one to a byte, in its low bits.
 _BITS = (
     {DTYPES["bool"]: 1}
-    | {DTYPES[name]: ml_dtypes.iinfo(DTYPES[name]).bits for name in NARROW_INTEGERS}
-    | {DTYPES[name]: ml_dtypes.finfo(DTYPES[name]).bits for name in NARROW_FLOATS}
+    | {DTYPES[name]: elements.integer_info(DTYPES[name]).bits for name in NARROW_INTEGERS}
+    | {DTYPES[name]: elements.float_info(DTYPES[name]).bits for name in NARROW_FLOATS}
 )
 
 # The codec checks these in bulk; pydantic would visit every element.
@@ -50,7 +49,7 @@ class Tensor(Schema):
         description=f"One of {', '.join(DTYPES)}. "
         "By default the model's declared type, or float32 in a pipeline.",
     )
-    shape: list[NonNegativeInt] | None = Field(None, description="Optional beside `data`.")
+    shape: Items[NonNegativeInt] | None = Field(None, description="Optional beside `data`.")
     data: Data = Field(
         None, description='Nested or flat. "NaN", "Infinity" and "-Infinity" are numbers.'
     )

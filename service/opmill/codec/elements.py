@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from itertools import chain
@@ -20,6 +21,10 @@ FLOAT_DTYPES = frozenset(DTYPES[name] for name in FLOATS + NARROW_FLOATS)
 # Some of these saturate, or have no NaN, so a cast hides what they can't hold.
 _NARROW_FLOAT_DTYPES = frozenset(DTYPES[name] for name in NARROW_FLOATS)
 _EXACT_FLOATS_END = 2**53
+
+# ml_dtypes leaves these untyped.
+float_info: Callable[[DType], Any] = ml_dtypes.finfo
+integer_info: Callable[[DType], Any] = ml_dtypes.iinfo
 
 
 def ragged() -> Invalid:
@@ -66,7 +71,7 @@ def narrow_floats(wide: HostArray, dtype: DType) -> HostArray:
             return rounded
         lost = (np.isnan(wide) != np.isnan(rounded)) | (np.isinf(wide) != np.isinf(rounded))
     if dtype in _NARROW_FLOAT_DTYPES:
-        lost |= np.isfinite(wide) & (np.abs(wide) > float(ml_dtypes.finfo(dtype).max))
+        lost |= np.isfinite(wide) & (np.abs(wide) > float(float_info(dtype).max))
     if lost.any():
         raise _misfit(float(wide[lost][0]), dtype, "Choose a dtype with a wider range.")
     return rounded
@@ -83,7 +88,7 @@ def check_integer_range(smallest: int, largest: int, dtype: DType) -> None:
 def _integer_range(dtype: DType) -> tuple[int, int]:
     if dtype.kind == "b":
         return 0, 1
-    info = ml_dtypes.iinfo(dtype)
+    info = integer_info(dtype)
     return int(info.min), int(info.max)
 
 

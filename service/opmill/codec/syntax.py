@@ -1,11 +1,12 @@
 """JSON text to Python values."""
 
+from json import JSONDecodeError
 from typing import Any
 
 import orjson
 import pydantic_core
 
-from opmill_ops.errors import LimitExceeded, Unreadable
+from opmill_ops.errors import LimitExceeded, Unreadable, quote
 
 # pydantic-core reads no deeper than this.
 DEEPEST = 200
@@ -15,7 +16,7 @@ def parse(text: bytes) -> Any:
     """Strict JSON, and the bare words for non-finite numbers that Python's `json` writes."""
     try:
         return orjson.loads(text)
-    except orjson.JSONDecodeError:
+    except JSONDecodeError:
         pass
     try:
         # orjson stays the judge of the rest, since pydantic-core would read 1e999 as infinity.
@@ -24,7 +25,9 @@ def parse(text: bytes) -> Any:
     except ValueError as error:
         if "recursion limit" in str(error) or "depth limit" in str(error):
             raise too_deep() from None
-        raise Unreadable(f"The body is not valid JSON: {error}.", "invalid_json") from None
+        near = error.doc[error.pos : error.pos + 16] if isinstance(error, JSONDecodeError) else ""
+        detail = f"The body is not valid JSON: {error}{f', at {quote(near)}' if near else ''}."
+        raise Unreadable(detail, "invalid_json") from None
 
 
 def too_deep() -> LimitExceeded:

@@ -6,8 +6,10 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, SkipValidation
 
 from opmill.codec import Encoding, Tensor
-from opmill.validation import Schema
+from opmill.validation import Items, Schema
 from opmill_ops.steps import Step
+
+_MOST_TENSORS = 10_000
 
 Version = Annotated[int, Field(ge=0, le=2**63 - 1)]
 
@@ -16,15 +18,16 @@ class Gradients(Schema):
     """Adds `gradients` to the reply: those of the sum of `of`, for each input in `wrt`."""
 
     of: str
-    wrt: list[str] = Field(min_length=1)
+    wrt: Items[str] = Field(min_length=1)
 
 
 class Run(Schema):
     inputs: dict[str, Tensor | None] = Field(
         default_factory=dict,
+        max_length=_MOST_TENSORS,
         description="Tensors by name. A list of tensors is a sequence; null an empty optional.",
     )
-    outputs: list[str] | None = Field(
+    outputs: Items[str] | None = Field(
         None,
         min_length=1,
         description="The values to send back; by default the last step's, or all of a model's.",
@@ -49,7 +52,7 @@ class ModelRun(Run):
 class PipelineRun(Run):
     """Inputs, and the steps to take on them."""
 
-    steps: list[Step] = Field(min_length=1)
+    steps: Items[Step] = Field(min_length=1)
 
 
 class NamedModelRun(Run):
@@ -61,12 +64,12 @@ class NamedModelRun(Run):
 
 class Batch(Schema):
     # Each is validated later, so that it fails alone.
-    requests: list[SkipValidation[PipelineRun | NamedModelRun]]
+    requests: Items[SkipValidation[PipelineRun | NamedModelRun]]
 
 
 class DeclaredInput(Schema):
     dtype: str = "float32"
-    shape: list[NonNegativeInt | str | None] | None = Field(
+    shape: Items[NonNegativeInt | str | None] | None = Field(
         None, description="A name or null stands for any length. With no shape, any rank goes."
     )
 
@@ -74,10 +77,10 @@ class DeclaredInput(Schema):
 class SavedPipeline(Schema):
     """A pipeline to store as a model."""
 
-    inputs: dict[str, DeclaredInput] = Field(default_factory=dict)
-    constants: dict[str, Tensor] = Field(default_factory=dict)
-    steps: list[Step] = Field(min_length=1)
-    outputs: list[str] | None = Field(None, min_length=1)
+    inputs: dict[str, DeclaredInput] = Field(default_factory=dict, max_length=_MOST_TENSORS)
+    constants: dict[str, Tensor] = Field(default_factory=dict, max_length=_MOST_TENSORS)
+    steps: Items[Step] = Field(min_length=1)
+    outputs: Items[str] | None = Field(None, min_length=1)
 
 
 class VersionQuery(Schema):

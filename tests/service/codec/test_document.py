@@ -128,6 +128,20 @@ def test_refuses_text_that_is_not_unicode(text):
         read_json(text)
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (b"run.json", "at 'run.json'"),
+        (b'// mine\n{"a": 1}', "at '// mine"),
+        (b'{"a": [NaN, 1,]}', "trailing comma"),
+        (b'{"a": [1, 2}', "column 12"),
+    ],
+)
+def test_a_syntax_error_is_pointed_at(text, cause):
+    with pytest.raises(Unreadable, match=cause):
+        read_json(text)
+
+
 @pytest.mark.parametrize("depth", [9, 300, 100_000])
 @pytest.mark.parametrize("core", [b"1", b"NaN"])
 def test_depth_is_limited(depth, core):
