@@ -8,9 +8,8 @@ from opmill_ops.errors import Invalid, quote, suggest
 from opmill_ops.graph import Graph, Node, Port
 from opmill_ops.interpreter import MAX_PLAN_NODES, BoundGraph, fetch, step
 from opmill_ops.kernels.arithmetic import is_float
-from opmill_ops.kernels.branches import stream_for
 from opmill_ops.op import Op
-from opmill_ops.tape import Tape, no_gradient, recording
+from opmill_ops.tape import Tape, no_gradient, recording, stream_for
 from opmill_ops.trace import current, needs_data
 from opmill_ops.values import Value, type_name
 

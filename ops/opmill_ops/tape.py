@@ -1,6 +1,7 @@
 """Run a graph under MLX's autodiff, and refuse where a gradient would mean nothing."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
 from opmill_ops.graph import Graph
 from opmill_ops.kernels.arithmetic import is_float
-from opmill_ops.kernels.branches import differentiating, stream_for
+from opmill_ops.kernels.branches import differentiating
 from opmill_ops.op import Op
 from opmill_ops.trace import Mode, current, reserve
 from opmill_ops.values import arrays_in, bytes_in, map_arrays
@@ -28,6 +29,11 @@ def no_gradient(place: Place) -> Invalid:
     )
 
 
+def stream_for(x: mx.array) -> AbstractContextManager[object]:
+    """For work outside a kernel, where nothing else takes float64 off the GPU."""
+    return mx.stream(mx.cpu) if x.dtype == mx.float64 else nullcontext()
+
+
 @dataclass
 class Tape:
     """What one pass forward and back has seen."""
@@ -38,6 +44,7 @@ class Tape:
     _handle: mx.array = field(default_factory=lambda: mx.array(0.0))
     _nodes: int = 0
     _bytes: int = 0
+    _has_float64: bool = False
 
     def differentiate(self, forward: Callable[[], mx.array]) -> dict[str, mx.array]:
         """The gradient of the sum of `forward()`, at each tap that it reaches."""
@@ -45,12 +52,14 @@ class Tape:
         def summed(handle: mx.array) -> mx.array:
             self._handle = handle
             result = forward()
-            with stream_for(result):
-                return result.sum().astype(mx.float32)
+            if self._has_float64 or result.dtype == mx.float64:
+                # Some rules for the way back use the default stream, and not their node's.
+                stack.enter_context(mx.stream(mx.cpu))
+            return result.sum().astype(mx.float32)
 
         token = _tape.set(self)
         try:
-            with differentiating():
+            with differentiating(), ExitStack() as stack:
                 mx.vjp(summed, [self._handle], [mx.array(1.0)])
             return dict(self.gradients)
         finally:
@@ -73,6 +82,7 @@ class Tape:
     def record(self, op: Op, inputs: list[mx.array], results: tuple[Any, ...]) -> tuple[Any, ...]:
         trace = current()
         place = trace.place
+        self._has_float64 |= any(x.dtype == mx.float64 for x in inputs)
         self._nodes += 1
         trace.run.limits.check("max_nodes", self._nodes, "The gradient runs through {} nodes")
         # Each result is kept for the way back, where its gradient joins it.

@@ -51,8 +51,10 @@ def leaky_relu(x: Float, /, *, alpha: float = 0.01) -> mx.array:
     """Scale negative values by `alpha`."""
     if alpha == 0:
         return relu(x)
+    if is_differentiating():
+        return select(x > 0, x, alpha * x)
     # On a CPU these take a tenth of the time of `where`.
-    return larger(alpha * x, x) if alpha <= 1 else smaller(alpha * x, x)
+    return mx.maximum(alpha * x, x) if alpha <= 1 else mx.minimum(alpha * x, x)
 
 
 @op("PRelu", since=7)

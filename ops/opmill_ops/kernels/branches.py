@@ -5,7 +5,7 @@ mask it by selection. That rule would split a fused kernel, so it applies only t
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
@@ -53,11 +53,6 @@ def clamp(x: mx.array, low: Operand, high: Operand) -> mx.array:
     return smaller(larger(x, low), high)
 
 
-def stream_for(x: mx.array) -> AbstractContextManager[object]:
-    """For work outside a kernel, where nothing else takes float64 off the GPU."""
-    return mx.stream(mx.cpu) if x.dtype == mx.float64 else nullcontext()
-
-
 def _second_if(wins: mx.array, a: Operand, b: Operand) -> mx.array:
     return select(mx.logical_or(wins, mx.not_equal(b, b)), b, a)
 
@@ -71,8 +66,7 @@ _select: Any = mx.custom_function(lambda condition, a, b: mx.where(condition, a,
 
 def _select_vjp(primals: tuple[mx.array, ...], grad: mx.array, _: mx.array) -> tuple[mx.array, ...]:
     condition = primals[0]
-    with stream_for(grad):
-        return mx.zeros_like(condition), mx.where(condition, grad, 0), mx.where(condition, 0, grad)
+    return mx.zeros_like(condition), mx.where(condition, grad, 0), mx.where(condition, 0, grad)
 
 
 _select.vjp(_select_vjp)

@@ -18,9 +18,7 @@ _FLOAT32, _INT32 = DTYPES["float32"], DTYPES["int32"]
 
 
 def _key(seed: float | None) -> mx.array:
-    if seed is None:
-        return random_key()
-    return mx.random.key(int.from_bytes(struct.pack(">d", seed)))
+    return random_key(None if seed is None else int.from_bytes(struct.pack(">d", seed)))
 
 
 def _working_type(dtype: DType) -> mx.Dtype:
