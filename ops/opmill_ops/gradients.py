@@ -8,8 +8,9 @@ from opmill_ops.errors import Invalid, quote, suggest
 from opmill_ops.graph import Graph, Node, Port
 from opmill_ops.interpreter import MAX_PLAN_NODES, BoundGraph, fetch, step
 from opmill_ops.kernels.arithmetic import is_float
+from opmill_ops.kernels.branches import stream_for
 from opmill_ops.op import Op
-from opmill_ops.tape import Tape, no_gradient, recording, stream_for
+from opmill_ops.tape import Tape, no_gradient, recording
 from opmill_ops.trace import current, needs_data
 from opmill_ops.values import Value, type_name
 
@@ -74,8 +75,8 @@ def gradients(*, body: BoundGraph, kept: list[str], of: str, wrt: list[str]) -> 
         for node in _between(graph, name, of):
             if node.place in tape.dead_ends:
                 raise no_gradient(node.place)
-        with stream_for(scope[name]):
-            found[name] = mx.zeros_like(scope[name])
+        with stream_for(value := _floats(graph, name, scope[name])):
+            found[name] = mx.zeros_like(value)
     return (*(fetch(graph, name, scope, trace) for name in kept), *(found[name] for name in wrt))
 
 

@@ -1,7 +1,7 @@
 """Run a graph under MLX's autodiff, and refuse where a gradient would mean nothing."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,7 @@ from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
 from opmill_ops.graph import Graph
 from opmill_ops.kernels.arithmetic import is_float
-from opmill_ops.kernels.branches import differentiating
+from opmill_ops.kernels.branches import differentiating, stream_for
 from opmill_ops.op import Op
 from opmill_ops.trace import Mode, current, reserve
 from opmill_ops.values import arrays_in, bytes_in, map_arrays
@@ -27,11 +27,6 @@ def no_gradient(place: Place) -> Invalid:
         "no_gradient",
         **place,
     )
-
-
-def stream_for(x: mx.array) -> AbstractContextManager[object]:
-    """For work outside a kernel, where nothing else takes float64 off the GPU."""
-    return mx.stream(mx.cpu) if x.dtype == mx.float64 else nullcontext()
 
 
 @dataclass

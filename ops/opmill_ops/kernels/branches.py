@@ -5,7 +5,7 @@ mask it by selection. That rule would split a fused kernel, so it applies only t
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
@@ -51,6 +51,11 @@ def smaller(a: Operand, b: Operand) -> mx.array:
 
 def clamp(x: mx.array, low: Operand, high: Operand) -> mx.array:
     return smaller(larger(x, low), high)
+
+
+def stream_for(x: mx.array) -> AbstractContextManager[object]:
+    """For work outside a kernel, where nothing else takes float64 off the GPU."""
+    return mx.stream(mx.cpu) if x.dtype == mx.float64 else nullcontext()
 
 
 def _second_if(wins: mx.array, a: Operand, b: Operand) -> mx.array:

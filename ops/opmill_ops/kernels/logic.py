@@ -61,8 +61,8 @@ def isinf(
     x: AnyFloat, /, *, detect_negative: bool = True, detect_positive: bool = True
 ) -> mx.array:
     """Whether a value is infinite."""
-    negative = mx.logical_and(mx.isneginf(x), detect_negative)
-    return mx.logical_or(negative, mx.logical_and(mx.isposinf(x), detect_positive))
+    negative = mx.logical_and(mx.isneginf(x), mx.array(detect_negative))
+    return mx.logical_or(negative, mx.logical_and(mx.isposinf(x), mx.array(detect_positive)))
 
 
 @op("Where")
