@@ -1,74 +1,10 @@
 """Seeded random nodes for each neural-network op, at each version of it."""
 
-from dataclasses import dataclass, field
-
 import numpy as np
-from onnx import helper
 
-from tests.support import make_model
+from tests.ops.kernels.layer import Draw, Fixed, Layer
 
 MAKERS = {}
-
-
-@dataclass
-class Layer:
-    op_type: str
-    # Float32 arrays are the data. A Fixed one is a constant, and None an input left out.
-    tensors: list
-    attrs: dict = field(default_factory=dict)
-    opset: int = 22
-    results: int = 1
-
-    def inputs(self, dtype=np.float32):
-        return {
-            f"x{i}": t.astype(dtype) if t.dtype == np.float32 else t
-            for i, t in enumerate(self.tensors)
-            if isinstance(t, np.ndarray)
-        }
-
-    def model(self, dtype=np.float32):
-        names = ["" if t is None else f"x{i}" for i, t in enumerate(self.tensors)]
-        fixed = {n: t.value for n, t in zip(names, self.tensors, strict=True) if type(t) is Fixed}
-        while not names[-1]:
-            names.pop()
-        outputs = [f"y{i}" for i in range(self.results)]
-        domain, _, op_type = self.op_type.rpartition(".")
-        node = helper.make_node(op_type, names, outputs, domain=domain, **self.attrs)
-        return make_model([node], self.inputs(dtype), outputs, fixed, self.opset)
-
-
-@dataclass
-class Fixed:
-    value: np.ndarray
-
-
-class Draw:
-    def __init__(self, seed):
-        self.rng = np.random.default_rng(seed)
-
-    def int(self, low, high):
-        return int(self.rng.integers(low, high + 1))
-
-    def ints(self, low, high, count):
-        return [self.int(low, high) for _ in range(count)]
-
-    def one(self, *choices):
-        return choices[self.int(0, len(choices) - 1)]
-
-    def flag(self):
-        return self.int(0, 1)
-
-    def normal(self, *shape):
-        return self.rng.standard_normal(shape).astype(np.float32)
-
-    def maybe(self, *shape):
-        return self.normal(*shape) if self.flag() else None
-
-    def uniform(self, low, high, *shape):
-        return self.rng.uniform(low, high, shape).astype(np.float32)
-
-    def image(self, rank, channels=None, least=2):
-        return self.normal(self.int(1, 2), channels or self.int(1, 3), *self.ints(least, 9, rank))
 
 
 def maker(function):
@@ -88,7 +24,10 @@ def gemm(d):
     m, k, n = d.ints(1, 5, 3)
     attrs = {"transA": d.flag(), "transB": d.flag()}
     attrs |= {"alpha": d.one(1.0, 1.0, 0.5), "beta": d.one(1.0, 1.0, 0.0, -2.0)}
-    a, b = d.normal(*[m, k][:: 1 - 2 * attrs["transA"]]), d.normal(*[k, n][:: 1 - 2 * attrs["transB"]])
+    a, b = (
+        d.normal(*[m, k][:: 1 - 2 * attrs["transA"]]),
+        d.normal(*[k, n][:: 1 - 2 * attrs["transB"]]),
+    )
     c = d.normal(*d.one([1], [n], [m, 1], [m, n]))
     return Layer("Gemm", [a, b, c], attrs, d.one(7, 11, 13))
 
@@ -337,7 +276,9 @@ def old_resize(d):
     if opset == 8:
         return Layer("Upsample", [x], attrs | {"scales": scales}, opset)
     if opset < 11:
-        return Layer(["Upsample", "Resize"][opset - 9], [x, Fixed(np.float32(scales))], attrs, opset)
+        return Layer(
+            ["Upsample", "Resize"][opset - 9], [x, Fixed(np.float32(scales))], attrs, opset
+        )
     attrs["coordinate_transformation_mode"] = "tf_half_pixel_for_nn"
     return Layer("Resize", [x, Fixed(np.float32([])), Fixed(np.float32(scales))], attrs, opset)
 
