@@ -7,6 +7,7 @@ is all matmuls and whole-tensor arithmetic.
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import TypeAlias
 
 from opmill_ops.backend import mx
@@ -25,6 +26,8 @@ MAX_PIECES = 256
 LIVE_PIECES = 32
 # Up to this many taps, a depthwise convolution is a sum of shifted inputs.
 MAX_SHIFTS = 64
+# MLX holds about this many of them at once.
+LIVE_SHIFTS = 10
 
 
 def convolve(
@@ -51,6 +54,7 @@ def convolve_integers(
 
     A GPU's own kernels may use Winograd's or Fourier's transform, and then round.
     """
+    reserve([x.size + weight.size])
     x, weight = x.astype(mx.float32), weight.astype(mx.float32)
     if x.size == 0 or weight.size == 0:
         return _zeros(x, weight, slides, mx.int32)
@@ -99,7 +103,8 @@ def _by_shifts(x: mx.array, weight: mx.array, slides: Sequence[Slide]) -> mx.arr
     x, by_tap = mx.contiguous(padded(x, slides)), mx.contiguous(weight.flatten(1).T)
     taps = itertools.product(*(range(slide.kernel) for slide in slides))
     terms = [_shifted(x, slides, tap) * by_tap[index] for index, tap in enumerate(taps)]
-    return sum(terms[1:], terms[0])
+    reserve([*terms[0].shape, min(len(terms), LIVE_SHIFTS)], x.itemsize)
+    return reduce(mx.add, terms)
 
 
 def _by_matmul(

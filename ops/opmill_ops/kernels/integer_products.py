@@ -5,6 +5,7 @@ MLX multiplies only floats, which add whole numbers exactly while the sums fit t
 
 from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
+from opmill_ops.kernels.products import float_matmul
 from opmill_ops.trace import on_gpu, reserve
 
 _EXACT_UP_TO = {mx.float32: 1 << 24, mx.float64: 1 << 53}
@@ -41,7 +42,7 @@ def _in_pieces(a: mx.array, b: mx.array, bound: int, whole: mx.Dtype) -> mx.arra
     depth = a.shape[-1]
     pieces = -(-depth // (_EXACT_UP_TO[a.dtype] // bound))
     if pieces <= 1:
-        return (a @ b).astype(whole)
+        return float_matmul(a, b).astype(whole)
     if b.ndim == 1:
         return _in_pieces(a, b[:, None], bound, whole).squeeze(-1)
     if a.ndim == 1:
@@ -53,6 +54,6 @@ def _in_pieces(a: mx.array, b: mx.array, bound: int, whole: mx.Dtype) -> mx.arra
         a = mx.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, spare)])
         b = mx.pad(b, [(0, 0)] * (b.ndim - 2) + [(0, spare), (0, 0)])
     a = mx.unflatten(a, -1, (pieces, length)).swapaxes(-2, -3)
-    partial = a @ mx.unflatten(b, -2, (pieces, length))
+    partial = float_matmul(a, mx.unflatten(b, -2, (pieces, length)))
     reserve(partial.shape, a.itemsize + whole.size)
     return partial.astype(whole).sum(-3)

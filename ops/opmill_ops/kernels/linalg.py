@@ -8,6 +8,7 @@ from opmill_ops.dtypes import FLOATS
 from opmill_ops.errors import Invalid
 from opmill_ops.kernels.arithmetic import is_float
 from opmill_ops.kernels.integer_products import wrapping_matmul
+from opmill_ops.kernels.products import float_matmul
 from opmill_ops.op import op
 from opmill_ops.params import Float, Index, Number
 from opmill_ops.trace import guard_index, on_gpu, reserve
@@ -31,10 +32,10 @@ def _rows_of_left(a: mx.array, b: mx.array, c: mx.array | None = None, **attrs: 
 @op("MatMul", widen="cpu", rows=_rows_of_left)
 def matmul(a: Number, b: Number, /) -> mx.array:
     """Multiply matrices, with NumPy's rules for vectors and batches."""
-    return a @ b if is_float(a) else wrapping_matmul(a, b)
+    return float_matmul(a, b) if is_float(a) else wrapping_matmul(a, b)
 
 
-@op("Gemm", widen="cpu", rows=_rows_of_left)
+@op("Gemm", since=7, widen="cpu", rows=_rows_of_left)
 def gemm(
     a: Number,
     b: Number,
@@ -107,7 +108,7 @@ def fused_matmul(
     a = _transposed(mx.moveaxis(a, 0, -2) if transBatchA and a.ndim > 2 else a, transA)
     b = _transposed(mx.moveaxis(b, 0, -2) if transBatchB and b.ndim > 2 else b, transB)
     # A product of halves may overflow where the scaled one doesn't.
-    return _scaled(a, alpha) @ b if a.itemsize == 2 else _scaled(a @ b, alpha)
+    return matmul(_scaled(a, alpha), b) if a.itemsize == 2 else _scaled(matmul(a, b), alpha)
 
 
 @op("GroupedMatMul", widen="cpu")
@@ -134,7 +135,7 @@ def grouped_matmul(
         )
     picks = guard_index(group_indices, groups, negative=False)
     if x.dtype == mx.float64 or 0 in (picks.size, weights.size):
-        reserve([*picks.shape, depth, width], x.itemsize)
+        reserve([*picks.shape, depth, width + 1], x.itemsize)
         y = x[:, None, None] @ weights[picks]
     else:
         y = mx.gather_mm(x[:, None, None], weights, rhs_indices=picks)

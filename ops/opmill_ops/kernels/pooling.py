@@ -132,7 +132,7 @@ def _taps_inside(slide: Slide, with_padding: bool) -> np.ndarray:
         return np.array([slide.kernel])
     starts = np.arange(slide.stops) * slide.stride
     first, end = np.clip(-((starts - [[low], [high]]) // slide.dilation), 0, slide.kernel)
-    return np.maximum(end - first, 1)
+    return np.asarray(np.maximum(end - first, 1))
 
 
 @in_both_layouts("LpPool", rows=each_sample)

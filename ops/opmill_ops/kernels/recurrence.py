@@ -9,7 +9,16 @@ from opmill_ops.errors import Invalid
 from opmill_ops.fusion import fusing
 from opmill_ops.kernels.axes import along
 from opmill_ops.kernels.branches import is_differentiating
-from opmill_ops.trace import Mode, checkpoint, current, needs_data, on_gpu, require, reserve
+from opmill_ops.trace import (
+    Mode,
+    checkpoint,
+    current,
+    needs_data,
+    on_gpu,
+    require,
+    reserve,
+    variable,
+)
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 State: TypeAlias = Sequence[mx.array]
@@ -99,8 +108,8 @@ class Recurrence:
         if self.sequence_lens is None:
             y, state = _scan(lambda step, state, r: cell(step[0], state, r), [inputs], state, r)
             return self._in_order(y), state
-        steps, lengths = inputs.shape[0], along(self.sequence_lens, 2, 4)
-        is_valid = mx.logical_and(lengths >= 0, lengths <= mx.array(steps))
+        steps, lengths = inputs.shape[0], along(self.sequence_lens.astype(mx.int64), 2, 4)
+        is_valid = mx.logical_and(lengths >= 0, lengths <= variable(steps, mx.int64))
         require(is_valid, f"sequence_lens must be between 0 and {steps}.")
         is_live = along(mx.arange(steps), 0, 4) < lengths
         is_live = mx.broadcast_to(is_live, (*inputs.shape[:3], 1))

@@ -1,7 +1,8 @@
 """Resizing, one axis at a time, from tables that depend on the shapes alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -31,7 +32,7 @@ Transformation: TypeAlias = Literal[
     "tf_crop_and_resize",
 ]
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[Rounding, Callable[[Table], Table]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -54,7 +55,7 @@ class _Stretch(NamedTuple):
     def sources(self, transformation: Transformation, precise: bool) -> Table:
         """Where each result lies in the input. Models depend on how float32 rounds this."""
         size, length = self.size, self.length
-        real = np.float64 if precise or max(size, length) > _MAX_FLOAT32_LENGTH else np.float32
+        real: Any = np.float64 if precise or max(size, length) > _MAX_FLOAT32_LENGTH else np.float32
         at, scale = np.arange(length, dtype=real), real(self.scale)
         match transformation:
             case "asymmetric":
@@ -71,7 +72,7 @@ class _Stretch(NamedTuple):
                 at = size / 2 * (1 - length / (scale * size)) + (at + 0.5) / scale - 0.5
             case _ if transformation == "half_pixel" or length > 1:
                 at = (at + 0.5) / scale - 0.5
-        return np.clip(at.astype(np.float64), -1, size)
+        return np.asarray(at, np.float64).clip(-1, size)
 
 
 @op("Resize", since=11, cpu_for=WIDE_INTEGERS)
@@ -118,7 +119,7 @@ def resize(
             totals = weights.sum(0)
             y = _blend(y, stretch.axis, positions, weights / np.where(totals == 0, 1, totals))
         if crops:
-            is_outside = mx.array((sources < 0) | (sources > stretch.size - 1))
+            is_outside = mx.array(np.logical_or(sources < 0, sources > stretch.size - 1))
             outside.append(along(is_outside, stretch.axis, x.ndim))
     for is_outside in outside:
         y = mx.where(is_outside, mx.array(extrapolation_value).astype(y.dtype), y)
@@ -161,7 +162,7 @@ def _stretches(
 
 def _weights(distances: Table, mode: Mode, cubic_coeff: float) -> Table:
     if mode == "linear":
-        return np.maximum(1 - distances, 0)
+        return 1 - distances.clip(max=1)
     return np.select([distances <= 1, distances < 2], cubic_weights(distances, cubic_coeff))
 
 
@@ -185,17 +186,12 @@ def _blend(x: mx.array, axis: int, positions: Table, weights: Table) -> mx.array
 
 @op("Resize", "Upsample", since=7, until=10, pipeline=False, cpu_for=WIDE_INTEGERS)
 def resize_10(x: Image, /, *, scales: list[Scale], mode: Mode) -> mx.array:
-    """Corners align, and the nearest entry is the lower one, or the higher when shrinking."""
-    groups = [scales] if mode != "nearest" else [[f(s, 1) for s in scales] for f in (min, max)]
-    for group, rounding in zip(groups, ("ceil", "floor"), strict=False):
-        x = resize(
-            x,
-            scales=group,
-            mode=mode,
-            nearest_mode=rounding,
-            coordinate_transformation_mode="asymmetric",
-        )
-    return x
+    """The first entries align, and the nearest entry is the lower one, or the higher when shrinking."""
+    from_corner = partial(resize, mode=mode, coordinate_transformation_mode="asymmetric")
+    if mode != "nearest":
+        return from_corner(x, scales=scales)
+    x = from_corner(x, scales=[min(scale, 1) for scale in scales], nearest_mode="ceil")
+    return from_corner(x, scales=[max(scale, 1) for scale in scales], nearest_mode="floor")
 
 
 @op("Upsample", until=6, pipeline=False, cpu_for=WIDE_INTEGERS)

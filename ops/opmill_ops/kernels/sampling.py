@@ -13,10 +13,10 @@ from opmill_ops.kernels.einsum import einsum
 from opmill_ops.kernels.interpolation import (
     FAR,
     WIDE_INTEGERS,
+    Sampler,
     Tap,
     as_real,
     cubic_taps,
-    Sampler,
     linear_taps,
     rounded_to,
 )
