@@ -21,6 +21,7 @@ from benchmarks.options import Options
 
 # The first entry is the table's figure. The others go to the progress line and the JSON file.
 Figures: TypeAlias = dict[str, Any]
+BLAS_VARIABLES = ("_NUM_THREADS", "OPENBLAS_CORETYPE")
 PACKAGES = ("mlx", "numpy", "onnxruntime", "torch", "transformers", "litserve")
 
 
@@ -133,6 +134,6 @@ def _describe_host() -> dict[str, object]:
         "python": platform.python_version(),
         "cores": cores,
         "load": round(os.getloadavg()[0], 1),
-        **{name: value for name, value in os.environ.items() if name.endswith("_NUM_THREADS")},
+        **{name: value for name, value in os.environ.items() if name.endswith(BLAS_VARIABLES)},
         **{name: next((d.version for d in distributions(name=name)), None) for name in PACKAGES},
     }
