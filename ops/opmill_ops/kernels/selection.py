@@ -125,9 +125,10 @@ def _candidates(scores: mx.array, threshold: float | None) -> Indices:
     """The flat indices of the scores above the threshold: by batch and class, then best first."""
     flat = scores.reshape(check_length(scores.size))
     passing = ~mx.isnan(flat) if threshold is None else flat > mx.array(threshold, flat.dtype)
-    found: Indices = np.flatnonzero(read(passing))
+    found = np.flatnonzero(read(passing))
     found = found[read(argsort(pick(flat, found, 0), descending=True))]
-    return found[np.argsort(found // scores.shape[2], kind="stable")]
+    queue: Indices = found[np.argsort(found // scores.shape[2], kind="stable")]
+    return queue
 
 
 def _suppress(
