@@ -10,11 +10,18 @@ from opmill_ops.interpreter import MAX_PLAN_NODES, BoundGraph, fetch, step
 from opmill_ops.kernels.arithmetic import is_float
 from opmill_ops.kernels.branches import stream_for
 from opmill_ops.op import Op
-from opmill_ops.tape import Tape, no_gradient, recording
+from opmill_ops.tape import Place, Tape, no_gradient, recording
 from opmill_ops.trace import current, needs_data
 from opmill_ops.values import Value, type_name
 
 GRADIENT_PREFIX = "gradient of "
+
+
+class _WholeGraph(Node):
+    @property
+    def place(self) -> Place:
+        """Errors name the step or node within, since users know nothing of this one."""
+        return {}
 
 
 def with_gradients(graph: Graph, of: str, wrt: Sequence[str]) -> Graph:
@@ -26,7 +33,7 @@ def with_gradients(graph: Graph, of: str, wrt: Sequence[str]) -> Graph:
     body = recording(replace(graph.select([*kept, of, *wrt]), inputs=()))
     added = [GRADIENT_PREFIX + name for name in wrt]
     attrs = {"body": body, "kept": kept, "of": of, "wrt": wrt}
-    node = Node(_GRADIENTS, (), (*kept, *added), attrs, name=_GRADIENTS.name)
+    node = _WholeGraph(_GRADIENTS, (), (*kept, *added), attrs, name=_GRADIENTS.name)
     return Graph(graph.inputs, (*graph.outputs, *map(Port, added)), (node,))
 
 

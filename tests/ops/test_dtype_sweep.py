@@ -21,7 +21,7 @@ RESULTS = {
         "int32": "conv_integer matmul_integer multinomial",
         "int64": "argmax argmin argsort non_max_suppression nonzero shape size",
         "int8": "quantize",
-        "uint8": "dynamic_quantize_linear",
+        "uint8": "dynamic_quantize_linear unpack",
         "uint32": "pack_weights",
         "float32": "dequantize_packed one_hot random_normal_like random_uniform_like",
         "x7": "qlinear_conv",

@@ -100,7 +100,7 @@ def test_an_op_without_a_gradient_matters_only_on_the_path():
     np.testing.assert_array_equal(gradients(graph, {"x": X}, ["hard"]), [X])
     with pytest.raises(Invalid, match="hardmax has no gradient") as refusal:
         gradients(graph, {"x": X})
-    assert refusal.value.fields["step"] == 1
+    assert refusal.value.fields == {"step": 1, "op": "hardmax"}
 
 
 def test_quantization_is_not_skipped_in_silence():
