@@ -1,5 +1,6 @@
 """Attention that a model spelled out. Each op computes what was written for any other shapes."""
 
+import math
 from typing import Any
 
 from opmill_ops.backend import mx
@@ -55,11 +56,14 @@ def fused_attention(
     /,
     *,
     scale: float,
+    per_root_of_size: bool,
     axis: int,
     joins_later_axes: bool,
     zero_masked_rows: bool,
 ) -> mx.array:
     """`softmax(query @ key.T * scale + mask, axis) @ value`."""
+    if per_root_of_size and query.ndim and query.size:
+        scale /= math.sqrt(query.shape[-1])
     if _is_usual(query, key, value, mask, axis):
         return attend(query, key, value, scale=scale, mask=mask, zero_masked_rows=zero_masked_rows)
     scores = widened(query) @ swap_axes(widened(key)) * mx.array(scale, widened(query).dtype)

@@ -3,6 +3,7 @@
 import math
 
 from opmill_ops.backend import mx
+from opmill_ops.dtypes import DTYPES
 from opmill_ops.passes.editor import Editor
 from opmill_ops.passes.patterns import RANK, Match, Pattern, call, number, value
 from opmill_ops.passes.transposes import is_transpose
@@ -12,11 +13,14 @@ def _maybe_scaled(x: Pattern, label: str) -> Pattern:
     return x * number(f"{label}_factor") | x / number(f"{label}_divisor") | x
 
 
-_PRODUCT = call(
-    "matmul",
-    _maybe_scaled(value("query"), "query"),
-    _maybe_scaled(value("transposed_key"), "key"),
-    label="product",
+_QUERY, _KEY = value("query"), value("transposed_key")
+# PyTorch's older exporter works out the default scale, and gives its root to both factors.
+_SHAPE = call("shape", _QUERY, start=0, end=None)
+_HEAD_SIZE = call("slice", _SHAPE, starts=[-1], ends=[2**63 - 1], steps=None)
+_FLOAT_SIZE = call("cast", _HEAD_SIZE, to=DTYPES["float32"])
+_ROOT = call("sqrt", number(1) / call("sqrt", _FLOAT_SIZE), label="default_scale")
+_PRODUCT = call("matmul", _QUERY * _ROOT, _KEY * _ROOT) | call(
+    "matmul", _maybe_scaled(_QUERY, "query"), _maybe_scaled(_KEY, "key")
 )
 _SCALED = _maybe_scaled(_PRODUCT, "scores")
 _SCORES = _SCALED + value("mask") | _SCALED
@@ -39,6 +43,7 @@ def fuse_attention(editor: Editor) -> None:
             "fused_attention",
             [match["query"], key, match["value"], *filter(None, [mask])],
             scale=scale,
+            per_root_of_size="default_scale" in match,
             axis=match["softmax"].attrs["axis"],
             joins_later_axes=match["softmax"].op.name == "softmax_v11",
             zero_masked_rows="guard" in match and not _is_finite_choice(editor, mask),

@@ -26,7 +26,7 @@ class Rewriter:
         self.graph = graph
         self.fused: Counter[str] = Counter()
         # What this pass made of which constants, so that shared weights stay shared.
-        self.derived: dict[Hashable, tuple[Sequence[Value], Any]] = {}
+        self.derived: dict[Hashable, tuple[Sequence[Value], dict[str, mx.array]]] = {}
         self._taken = {name for inner in graph.walk() for name in inner.defined}
         self._serial = itertools.count()
 
@@ -108,12 +108,11 @@ class Editor:
         values = [self.constant(source) for source in sources]
         key, derived = (make, *map(id, values), *options.items()), self._rewriter.derived
         if key not in derived:
-            derived[key] = values, make(*values, **options)
-        made = derived[key][1]
-        results = made if isinstance(made, tuple | list) else [made]
-        names = [self.fresh_name("weight") for _ in results]
-        self.constants.update(zip(names, map(mx.contiguous, results), strict=True))
-        return names
+            made = make(*values, **options)
+            arrays = [made] if isinstance(made, mx.array) else made
+            derived[key] = values, {self.fresh_name("weight"): mx.contiguous(a) for a in arrays}
+        self.constants.update(derived[key][1])
+        return list(derived[key][1])
 
     def fresh_name(self, stem: str) -> str:
         return self._rewriter.fresh_name(stem)

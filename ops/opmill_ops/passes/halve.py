@@ -10,49 +10,21 @@ from opmill_ops.backend import mx
 from opmill_ops.dtypes import DTYPES, DType
 from opmill_ops.graph import Inline, Node
 from opmill_ops.passes.editor import Editor, Source
-from opmill_ops.passes.kinds import BOUNDED_ELEMENTWISE, MOVEMENT
+from opmill_ops.passes.kinds import BOUNDED_ELEMENTWISE, MOVEMENT, names
 from opmill_ops.passes.twins import Twins
 from opmill_ops.values import mx_dtype
 
 # The ops that hold a network's weights.
-_LAYERS = frozenset(
-    [
-        "fused_linear",
-        "matmul",
-        "gemm",
-        "fused_matmul",
-        "conv",
-        "conv_transpose",
-        "conv_channels_last",
-        "conv_transpose_channels_last",
-        "microsoft_attention",
-    ]
+_LAYERS = names(
+    "fused_linear matmul gemm fused_matmul gemm_with_activation projected_attention conv "
+    "conv_channels_last conv_with_activation conv_transpose conv_transpose_channels_last"
 )
-_POOLS = ["max_pool", "average_pool", "global_average_pool", "global_max_pool"]
+_POOLS = names("max_pool average_pool global_average_pool global_max_pool")
 # Each of these sums in float32, if it sums at all.
-_FOLLOWERS = frozenset(
-    [
-        "fused_layer_norm",
-        "fused_rms_norm",
-        "fused_attention",
-        "fused_heads",
-        "fused_rotary",
-        "fused_row",
-        "layer_norm",
-        "batch_norm",
-        "instance_norm",
-        "group_norm",
-        "skip_layer_norm",
-        "bias_gelu",
-        "fast_gelu",
-        "quick_gelu",
-        "attention",
-        "softmax",
-        "softmax_v11",
-        "mean",
-        "pad",
-        "resize",
-    ]
+_FOLLOWERS = names(
+    "fused_layer_norm fused_rms_norm layer_norm skip_layer_norm skip_rms_norm batch_norm "
+    "instance_norm group_norm fused_attention attention multi_head_attention fused_heads "
+    "fused_rotary fused_row bias_gelu fast_gelu quick_gelu softmax softmax_v11 mean pad resize"
 ).union(BOUNDED_ELEMENTWISE, MOVEMENT, _POOLS, (f"{pool}_channels_last" for pool in _POOLS))
 _ARITHMETIC = ("add", "sub", "mul", "maximum", "minimum")
 # A smaller float32 table may hold angles or thresholds, and not embeddings.
@@ -73,6 +45,9 @@ class _Halves:
         self._casts: dict[str, str] = {}
 
     def convert(self, node: Node) -> None:
+        if node.op.name == "shape" and node.inputs[0] in self._twins:
+            self._editor.replace("shape", [self._twins[node.inputs[0]]], **node.attrs)
+            return
         # The inputs that share the first one's dtype. A mask or an index has its own.
         first = node.op.tensors[0].takes if node.op.tensors else None
         tied = {

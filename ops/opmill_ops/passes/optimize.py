@@ -7,6 +7,7 @@ from opmill_ops.passes.batch_norm import fold_batch_norm
 from opmill_ops.passes.channels_last import keep_channels_last
 from opmill_ops.passes.duplicates import merge_duplicates
 from opmill_ops.passes.editor import Rewriter
+from opmill_ops.passes.einsums import lower_einsums
 from opmill_ops.passes.fold import FoldConstants
 from opmill_ops.passes.identities import drop_identities
 from opmill_ops.passes.linear import fuse_linear
@@ -14,6 +15,7 @@ from opmill_ops.passes.norms import fuse_norms
 from opmill_ops.passes.projections import merge_projections, split_heads_together
 from opmill_ops.passes.repack import repack_weights
 from opmill_ops.passes.rotary import fuse_rotary
+from opmill_ops.passes.softmax import fuse_softmax
 from opmill_ops.passes.transposes import merge_transposes
 from opmill_ops.passes.used_rows import compute_used_rows
 
@@ -27,6 +29,8 @@ def optimize(rewriter: Rewriter, limits: Limits) -> None:
         fold_batch_norm,
         fuse_activations,
         fuse_norms,
+        fuse_softmax,
+        lower_einsums,
         fuse_rotary,
         merge_transposes,
         fuse_attention,
