@@ -14,7 +14,7 @@ from opmill_ops.backend import mx
 from opmill_ops.kernels.integer_products import bounded_matmul
 from opmill_ops.kernels.linalg import affine
 from opmill_ops.kernels.sliding import Slide, padded, spaced, windows
-from opmill_ops.trace import on_gpu, reserve
+from opmill_ops.trace import is_known, on_gpu, reserve
 
 Multiply: TypeAlias = Callable[[mx.array, mx.array], mx.array]
 
@@ -71,7 +71,8 @@ def by_mlx(x: mx.array, weight: mx.array, slides: Sequence[Slide], group: int) -
         x, padding = padded(x, slides), [0] * len(slides)
     return mx.conv_general(
         x,
-        mx.contiguous(weight),
+        # CUDA mistakes a strided weight for a gradient's. Stored ones are dense.
+        weight if is_known(weight) else mx.contiguous(weight),
         stride=[slide.stride for slide in slides],
         padding=padding,
         kernel_dilation=[slide.dilation for slide in slides],

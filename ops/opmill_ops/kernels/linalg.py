@@ -11,7 +11,7 @@ from opmill_ops.kernels.integer_products import wrapping_matmul
 from opmill_ops.kernels.products import float_matmul
 from opmill_ops.op import op
 from opmill_ops.params import Float, Index, Number
-from opmill_ops.trace import guard_index, on_gpu, reserve
+from opmill_ops.trace import guard_index, is_known, on_gpu, reserve
 
 
 def affine(x: mx.array, matrix: mx.array, bias: mx.array | None) -> mx.array:
@@ -20,6 +20,10 @@ def affine(x: mx.array, matrix: mx.array, bias: mx.array | None) -> mx.array:
         return x @ matrix
     # The CPU's addmm spreads the bias one element at a time.
     if on_gpu() and x.ndim > 1 and x.size and matrix.size and bias.shape == matrix.shape[1:]:
+        if x.ndim == 2 and is_known(bias):
+            # The plan then holds the view, and need not make it on each run.
+            bias = mx.broadcast_to(bias, (len(x), bias.size), stream=mx.cpu)
+            mx.eval(bias)
         return mx.addmm(bias, x, matrix)
     return x @ matrix + bias
 

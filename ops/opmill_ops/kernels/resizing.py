@@ -162,7 +162,7 @@ def _stretches(
 
 def _weights(distances: Table, mode: Mode, cubic_coeff: float) -> Table:
     if mode == "linear":
-        return 1 - distances.clip(max=1)
+        return np.interp(distances, [0, 1], [1, 0])
     return np.select([distances <= 1, distances < 2], cubic_weights(distances, cubic_coeff))
 
 
@@ -186,7 +186,7 @@ def _blend(x: mx.array, axis: int, positions: Table, weights: Table) -> mx.array
 
 @op("Resize", "Upsample", since=7, until=10, pipeline=False, cpu_for=WIDE_INTEGERS)
 def resize_10(x: Image, /, *, scales: list[Scale], mode: Mode) -> mx.array:
-    """The first entries align, and the nearest entry is the lower one, or the higher when shrinking."""
+    """The first entries align. The nearest is the lower entry, or the higher when shrinking."""
     from_corner = partial(resize, mode=mode, coordinate_transformation_mode="asymmetric")
     if mode != "nearest":
         return from_corner(x, scales=scales)

@@ -14,7 +14,7 @@ from opmill_ops.kernels.axes import resolve_axis
 from opmill_ops.kernels.sliding import each_sample, slides_over, windows
 from opmill_ops.op import op
 from opmill_ops.params import DTypeAttr, Float, Positive, Size
-from opmill_ops.trace import reserve
+from opmill_ops.trace import is_known, read, reserve
 from opmill_ops.transfer import array_to_device
 
 Hertz = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -98,7 +98,7 @@ def _transformed(parts: Sequence[mx.array], sign: int) -> list[mx.array]:
     return [p.swapaxes(-1, -2).reshape(*batch, length) for p in _transformed(parts, sign)]
 
 
-@op("STFT", rows=each_sample)
+@op(rows=each_sample)
 def stft(
     signal: Float,
     window: Float | None = None,
@@ -116,8 +116,32 @@ def stft(
     if window is not None and window.shape != (length,):
         raise Invalid(f"The window needs shape [{length}].", "invalid_shape")
     frames = windows(signal, slides_over([signal.shape[1]], [length], [frame_step]))
-    frames = mx.contiguous(frames) if window is None else frames * window[:, None]
-    return dft(frames, onesided=onesided and signal.shape[2] == 1)
+    onesided = onesided and signal.shape[2] == 1
+    reserve(frames.shape, 2 * frames.itemsize)
+    frames = mx.contiguous(frames)
+    if window is None:
+        return dft(frames, onesided=onesided)
+    if not (onesided and is_known(window)):
+        return dft(frames * window[:, None], onesided=onesided)
+    # A frame's mean is transformed in float64. Otherwise a flat frame's faint bins may round to
+    # zero, and a vocoder's atan(imaginary / real) is then NaN.
+    mean, bins = frames.mean(2, keepdims=True), np.fft.rfft(read(window).astype(np.float64))
+    flat = mx.array(np.stack([bins.real, bins.imag], -1), frames.dtype)
+    return dft((frames - mean) * window[:, None], onesided=True) + mean * flat
+
+
+@op("STFT", pipeline=False, rows=each_sample)
+def stft_17(
+    signal: Float,
+    window: Float | None = None,
+    /,
+    *,
+    frame_step: Positive,
+    frame_length: Positive | None = None,
+    onesided: bool,
+) -> mx.array:
+    """ONNX has the step before the window, where a pipeline wouldn't expect it."""
+    return stft(signal, window, frame_step=frame_step, frame_length=frame_length, onesided=onesided)
 
 
 def _table(values: np.ndarray[Any, Any], dtype: DType) -> mx.array:

@@ -25,8 +25,9 @@ def assert_close(actual, expected, tolerance, layer):
         np.testing.assert_allclose(got.astype(np.float64), want, 0, atol, err_msg=str(layer.attrs))
 
 
-def check_against_onnxruntime(name, seeds):
+def check_against_onnxruntime(name, seeds, stored=False):
     for layer in map(MAKERS[name], seeds):
+        layer = layer.with_stored_weights() if stored else layer
         model, inputs = layer.model(), layer.inputs()
         actual, expected = run_model(model, inputs), run_onnxruntime(model, inputs)
         assert [y.dtype for y in actual] == [y.dtype for y in expected]
@@ -47,12 +48,14 @@ def gpu_forms(monkeypatch):
 
 @pytest.mark.parametrize("name", MAKERS)
 def test_agrees_with_onnxruntime(name):
-    check_against_onnxruntime(name, range(40))
+    check_against_onnxruntime(name, range(25))
+    check_against_onnxruntime(name, range(25, 35), stored=True)
 
 
 @each_layer
 def test_gpu_forms_agree_with_onnxruntime(name, gpu_forms):
-    check_against_onnxruntime(name, range(40, 55))
+    check_against_onnxruntime(name, range(35, 43))
+    check_against_onnxruntime(name, range(43, 50), stored=True)
 
 
 @each_layer

@@ -89,6 +89,20 @@ def test_dft_agrees_with_numpy(length, dtype, tolerance):
         np.testing.assert_allclose(y @ [1, 1j][: y.shape[-1]], expected, atol=tolerance, rtol=0)
 
 
+def test_a_pipeline_gives_the_window_second():
+    y = run_op("stft", np.float32([[1, 2, 3, 4]]), np.float32([1, 10]), frame_step=2)
+    assert y[0, ..., 0].tolist() == [[21, -19], [43, -37]]
+
+
+def test_a_flat_frame_keeps_its_faint_bins():
+    window = np.hanning(21)[:20].astype(np.float32)
+    inputs = {"x": np.full((1, 20, 1), 0.3, np.float32)}
+    node = helper.make_node("STFT", ["x", "step", "window"], ["y"])
+    (y,) = run_model(make_model([node], inputs, ["y"], {"step": 5, "window": window}), inputs)
+    exact = np.fft.rfft(window.astype(float) * 0.3)
+    np.testing.assert_allclose(y[0, 0] @ [1, 1j], exact, rtol=1e-5, atol=1e-12)
+
+
 @pytest.mark.parametrize("name", ["hann", "hamming", "blackman"])
 @pytest.mark.parametrize("size", [0, 1, 9])
 def test_symmetric_windows_agree_with_numpy(name, size):
