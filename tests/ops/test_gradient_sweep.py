@@ -36,7 +36,8 @@ def slope(graph, inputs, name, direction):
 
     def total(sign):
         moved = np.asarray(inputs[name] + sign * step * direction, inputs[name].dtype)
-        return run_graph(graph, inputs | {name: moved}, seed=0)["output"].sum(dtype=np.float64)
+        outputs = run_graph(graph, inputs | {name: moved}, seed=0, device="cpu")
+        return outputs["output"].sum(dtype=np.float64)
 
     return (total(1) - total(-1)) / (2 * step)
 
@@ -52,7 +53,7 @@ def test_gradient(op):
             run_graph(differentiated, inputs)
         assert (refusal.value.fields["step"], refusal.value.fields["op"]) == (0, op.name)
         return
-    precise = run_graph(differentiated, inputs, seed=0)
+    precise = run_graph(differentiated, inputs, seed=0, device="cpu")
     rng = np.random.default_rng(2)
     for name in wrt:
         gradient = precise[GRADIENT_PREFIX + name]
@@ -62,11 +63,15 @@ def test_gradient(op):
             expected = pytest.approx(slope(graph, inputs, name, direction), tolerance, tolerance)
             assert (gradient * direction).sum() == expected, name
     if not graph.is_random:
-        assert_float32_batch_agrees(op, differentiated)
+        assert_float32_agrees(op, differentiated)
 
 
-def assert_float32_batch_agrees(op, graph):
+def assert_float32_agrees(op, graph):
+    """Alone on the default device, and in a batch on the CPU, where a plan needs no compiler."""
     requests = [weighted(op, "float32", seed)[1] for seed in range(3)]
-    for seed, result in enumerate(run_batch(graph, requests)):
-        for name, expected in run_graph(graph, weighted(op, "float64", seed)[1]).items():
-            np.testing.assert_allclose(result.outputs[name], expected, 1e-3, 1e-4, err_msg=name)
+    results = [run_graph(graph, requests[0])]
+    results += [result.outputs for result in run_batch(graph, requests[1:], "cpu")]
+    for seed, outputs in enumerate(results):
+        precise = run_graph(graph, weighted(op, "float64", seed)[1], device="cpu")
+        for name, expected in precise.items():
+            np.testing.assert_allclose(outputs[name], expected, 1e-3, 1e-4, err_msg=name)

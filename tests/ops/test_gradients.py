@@ -19,7 +19,9 @@ def gradients(graph, inputs, wrt=("x",), of="output"):
     """The same from a first run, from a compiled plan and from a batch."""
     graph = with_gradients(graph, of, wrt)
     outputs = run_graph(graph, inputs)
-    for again in run_graph(graph, inputs), run_batch(graph, [inputs] * 2)[1].outputs:
+    # A GPU would spend seconds on each new fused kernel.
+    batched = run_batch(graph, [inputs] * 2, "cpu")[1].outputs
+    for again in run_graph(graph, inputs, compiled=True, device="cpu"), batched:
         for name, value in outputs.items():
             np.testing.assert_allclose(again[name].astype(float), value.astype(float), 1e-4, 1e-6)
     return [outputs[GRADIENT_PREFIX + name] for name in wrt]
@@ -35,7 +37,7 @@ def parsed(text):
 
 def test_gradients_follow_the_outputs():
     graph = with_gradients(pipeline_graph(["x"], ["square"], ["output", "x"]), "output", ["x", "x"])
-    outputs = run_graph(graph, {"x": X})
+    outputs = run_graph(graph, {"x": X}, compiled=True)
     assert list(outputs) == ["output", "x", GRADIENT_PREFIX + "x"]
     np.testing.assert_array_equal(list(outputs.values()), [X * X, X, 2 * X])
 
@@ -78,6 +80,9 @@ def test_an_infinite_gradient_stays_out_of_the_branch_not_taken():
     assert gradient(["relu", "sqrt"], np.float32([-1, 4])).tolist() == [0, 0.25]
     clip = {"op": "clip", "attrs": {"min": 0}}
     assert gradient([clip, "sqrt"], np.float32([-1, 4])).tolist() == [0, 0.25]
+    graph = with_gradients(pipeline_graph(["x"], ["relu", "sqrt"]), "output", ["x"])
+    for result in run_batch(graph, [{"x": np.float32([-1, 4])}] * 2):
+        assert result.outputs[GRADIENT_PREFIX + "x"].tolist() == [0, 0.25]
     assert gradient(["l2_norm"], np.float32([0, 0])).tolist() == [0, 0]
 
 

@@ -158,7 +158,8 @@ def _position(
     if x.size == 0:
         return mx.sum(x, axis, keepdims).astype(mx.int64)
     if last:
-        return x.shape[axis] - 1 - find(mx.flip(x, axis), axis, keepdims).astype(mx.int64)
+        from_end = find(mx.flip(x, axis), axis, keepdims).astype(mx.int64)
+        return variable(x.shape[axis] - 1, mx.int64) - from_end
     return find(x, axis, keepdims).astype(mx.int64)
 
 

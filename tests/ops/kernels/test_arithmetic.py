@@ -175,9 +175,9 @@ def test_a_batch_with_a_shared_operand_equals_single_runs(op):
         steps = [{"op": op.name, "inputs": names, "attrs": attrs}]
         graph = pipeline_graph([own.name], steps, constants=shared)
         requests = [{own.name: draw(own, dtype)} for _ in range(3)]
-        for request, result in zip(requests, run_batch(graph, requests), strict=True):
+        for request, result in zip(requests, run_batch(graph, requests, "cpu"), strict=True):
             assert result.batch_size == 3
-            expected = run_graph(graph, request)["output"]
+            expected = run_graph(graph, request, device="cpu")["output"]
             np.testing.assert_allclose(result.outputs["output"], expected, 1e-3, 1e-6)
 
 

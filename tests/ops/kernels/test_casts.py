@@ -92,5 +92,5 @@ def test_bit_cast_needs_one_width():
 def test_a_batch_equals_single_runs(to):
     graph = pipeline_graph(["x"], [{"op": "cast", "attrs": {"to": to}}])
     requests = [{"x": np.float32([[0.3, 1], [size, 5]])} for size in (1, 1.7, 3)]
-    for request, result in zip(requests, run_batch(graph, requests), strict=True):
+    for request, result in zip(requests, run_batch(graph, requests, "cpu"), strict=True):
         assert_same(result.outputs["output"], run_op("cast", request["x"], to=to))
