@@ -135,7 +135,7 @@ def _width(dtype: DType) -> int:
 def _codes(x: Narrow) -> mx.array:
     """A narrow tensor's bits, as uint8."""
     if not is_float(x.values):
-        return x.values.astype(mx.uint8) % 2 ** _width(x.dtype)
+        return x.values.astype(mx.uint8) % (1 << _width(x.dtype))
     return mx.take(mx.array(_codes_by_value(x.dtype)), x.values.view(mx.uint32) // 2**16)
 
 
