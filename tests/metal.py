@@ -40,8 +40,21 @@ class MetalCheck:
         with fusion.fusing(False):
             pass
         monkeypatch.setattr(mx, "gpu", mx.cpu)
+        # It can't be exported, and takes any dtype that its neighbours do.
+        monkeypatch.setattr(mx, "contiguous", lambda array, *_, **__: array)
+        for name in ("eval", "async_eval"):
+            monkeypatch.setattr(mx, name, self._unmixed(getattr(mx, name)))
         monkeypatch.setattr(mx, "compile", self._inspected)
         monkeypatch.setattr(plan, "fusing", lambda enabled: fusion.fusing(False))
+
+    def _unmixed(self, evaluate):
+        def checked(*trees):
+            arrays = [a for tree in trees for a in (tree if isinstance(tree, list) else [tree])]
+            if len({array.dtype == mx.float64 for array in arrays if array is not None}) > 1:
+                self.refusals.append("float64 evaluated together with GPU work")
+            evaluate(*trees)
+
+        return checked
 
     def _inspected(self, function):
         def call(arrays):

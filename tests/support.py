@@ -1,6 +1,7 @@
 """Run pipelines and small ONNX models in this process, on the default device."""
 
 import os
+from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +22,14 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 DEVICE = resolve_device("auto")
 LIMITS = Limits()
-# On a GPU each fused kernel takes a while to build, so only `compiled=True` asks for a plan.
-RUNNERS = {False: Runner(LIMITS), True: Runner(LIMITS, compile_at_once=True)}
+
+
+def never_built(outline):
+    """A builder that leaves plans unfused, since CUDA takes seconds over each fused kernel."""
+    return Future()
+
+
+RUNNERS = {False: Runner(LIMITS, builder=never_built), True: Runner(LIMITS, compile_at_once=True)}
 
 
 def pipeline_graph(names, steps, outputs=None, **options):

@@ -13,6 +13,10 @@ from opmill_ops.errors import Invalid
 Device = Literal["gpu", "cpu"]
 
 HAS_GPU = mx.is_available(mx.Device(mx.gpu))
+# Metal compiles a fused kernel in a moment, and CUDA in seconds.
+COMPILES_SLOWLY = mx.cuda.is_available()
+# For a thread that runs plans: MLX recurses along a graph as it compiles and frees it.
+STACK_BYTES = 512 << 20
 # MLX keeps freed buffers for reuse, by default until they fill most of the memory.
 CACHE_SHARE_OF_MEMORY = 1 / 16
 

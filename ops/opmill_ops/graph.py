@@ -119,7 +119,7 @@ class Graph:
     @cached_property
     def expiring(self) -> tuple[tuple[str, ...], ...]:
         """For each node, the values that nothing needs after it."""
-        needed = {port.name for port in self.outputs} | {""}
+        needed = {"", *self.captures, *(port.name for port in self.outputs)}
         expiring = []
         for node in reversed(self.nodes):
             expiring.append(tuple({*node.reads, *node.outputs} - needed))

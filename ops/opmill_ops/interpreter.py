@@ -11,7 +11,7 @@ from opmill_ops.errors import Invalid, OpmillError
 from opmill_ops.graph import Graph, Node
 from opmill_ops.invoke import invoke
 from opmill_ops.trace import Mode, NeedsData, Trace, current, needs_data
-from opmill_ops.values import Value, arrays_in, bytes_in, extent
+from opmill_ops.values import Value, arrays_in, bytes_in, evaluate, extent
 
 # Larger values are computed on each run, so that a plan holds next to no memory.
 MAX_FOLDED_ELEMENTS = 1 << 14
@@ -98,7 +98,7 @@ def run_node(node: Node, values: Scope, trace: Trace) -> Sequence[Value]:
     if (folded := _fold(node, values, trace)) is not None:
         return [trace.learn(value) for value in folded]
     # A plan must hold what was folded as data, and not as work to repeat.
-    mx.eval(arrays_in(value for value in values.values() if id(value) in trace.known))
+    evaluate(value for value in values.values() if id(value) in trace.known)
     if not node.op.forwards and any(isinstance(value, Rows) for value in values.values()):
         return _within_limits(node, apply_to_rows(node, values, trace, _apply), trace)
     return _within_limits(node, _apply(node, values, trace), trace)

@@ -19,7 +19,7 @@ from opmill_ops.transfer import to_device
 from opmill_ops.values import Value, bytes_in
 
 if TYPE_CHECKING:
-    from opmill_ops.plan import Plans
+    from opmill_ops.plans import Plans
 
 
 @dataclass(eq=False)
@@ -59,6 +59,7 @@ class Job:
         run = Run(
             limits, self.device == "gpu", plans, self.graph, self.deadline, lambda: self.cancelled
         )
+        run.host_inputs = self.inputs
         run.check_deadline()
         if self.graph.is_random:
             seed = secrets.randbits(64) if self.seed is None else self.seed % 2**64

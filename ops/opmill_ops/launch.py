@@ -11,7 +11,7 @@ from opmill_ops.jobs import Job, Result
 from opmill_ops.staging import Staging
 from opmill_ops.tensors import Quantized
 from opmill_ops.trace import Fault, Run
-from opmill_ops.values import Value, bytes_in
+from opmill_ops.values import Value, bytes_in, evaluate
 
 
 @dataclass(slots=True)
@@ -81,12 +81,16 @@ class Launch:
     def fail(self, job: Job, error: OpmillError) -> None:
         self._results[job] = error
 
+    @property
+    def _pending(self) -> list[mx.array]:
+        return [array for staging in self._stagings.values() for array in staging.pending]
+
     def submit(self) -> None:
-        mx.async_eval([staging.pending for staging in self._stagings.values()])
+        evaluate(self._pending, wait=False)
 
     def finish(self) -> list[Result | OpmillError]:
         """Wait for the device. The results are in the order of the jobs."""
-        mx.eval([staging.pending for staging in self._stagings.values()])
+        evaluate(self._pending)
         compiling = sum([started.compile_seconds for started in self._started])
         execute_ms = (time.perf_counter() - self._began - compiling) * 1e3
         for started in self._started:

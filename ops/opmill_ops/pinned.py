@@ -6,10 +6,11 @@ buffer stays on the GPU. Apple silicon shares its memory, and needs none of this
 """
 
 import ctypes
+import struct
 import weakref
 from collections import defaultdict
 from functools import cache
-from typing import Any
+from string import Template
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,24 +23,65 @@ _MIN_BLOCK_BYTES = 1 << 12
 _PORTABLE_AND_MAPPED = 3
 _THREADS_PER_GROUP, _MAX_THREADS = 256, 1 << 16
 
-_COPY = """
-__device__ void copy_bytes(const uint8_t* from, uint8_t* to, uint64_t size) {
-  uint64_t first = blockIdx.x * blockDim.x + threadIdx.x, stride = gridDim.x * blockDim.x;
-  uint64_t words = ((uint64_t)from | (uint64_t)to) % 16 ? 0 : size / 16;
-  for (uint64_t i = first; i < words; i += stride) ((uint4*)to)[i] = ((const uint4*)from)[i];
-  for (uint64_t i = words * 16 + first; i < size; i += stride) to[i] = from[i];
+# PTX, since the driver loads it at once, where CUDA C would take seconds at each start. Threads
+# copy 16 bytes at a time if the array is aligned, and then what is left byte by byte.
+_KERNEL = Template("""
+.version 7.0
+.target sm_70
+.address_size 64
+.visible .entry $name(.param .u64 array, $unused .param .u32 low, .param .u32 high,
+                      .param .u32 bytes) {
+  .reg .u32 thread, group, width, groups, lo, hi, w<4>;
+  .reg .u64 device, host, size, whole, first, stride, at, leap, from, to;
+  .reg .pred done;
+  ld.param.u64 device, [array];
+  ld.param.u32 lo, [low];
+  ld.param.u32 hi, [high];
+  mov.b64 host, {lo, hi};
+  ld.param.u32 lo, [bytes];
+  cvt.u64.u32 size, lo;
+  mov.u32 thread, %tid.x;
+  mov.u32 group, %ctaid.x;
+  mov.u32 width, %ntid.x;
+  mov.u32 groups, %nctaid.x;
+  mad.lo.u32 thread, group, width, thread;
+  cvt.u64.u32 first, thread;
+  mul.wide.u32 stride, groups, width;
+  and.b64 at, device, 15;
+  setp.ne.u64 done, at, 0;
+  and.b64 whole, size, -16;
+  @done mov.u64 whole, 0;
+  shl.b64 at, first, 4;
+  shl.b64 leap, stride, 4;
+words:
+  setp.ge.u64 done, at, whole;
+  @done bra rest;
+  add.u64 from, $source, at;
+  add.u64 to, $target, at;
+  ld.v4.u32 {w0, w1, w2, w3}, [from];
+  st.v4.u32 [to], {w0, w1, w2, w3};
+  add.u64 at, at, leap;
+  bra words;
+rest:
+  add.u64 at, whole, first;
+byte:
+  setp.ge.u64 done, at, size;
+  @done ret;
+  add.u64 from, $source, at;
+  add.u64 to, $target, at;
+  ld.u8 w0, [from];
+  st.u8 [to], w0;
+  add.u64 at, at, stride;
+  bra byte;
 }
-"""
-_KERNELS = {
-    "upload": (["host", "size"], "copy_bytes((const uint8_t*)host[0], out, size[0]);"),
-    "download": (["host", "size", "data"], "copy_bytes(data, (uint8_t*)host[0], size[0]);"),
+""")
+_SOURCES = {
+    name: _KERNEL.substitute(name=name, source=source, target=target, unused=unused).encode()
+    for name, source, target, unused in (
+        ("opmill_upload", "host", "device", ""),
+        ("opmill_download", "device", "host", ".param .u64 token,"),
+    )
 }
-
-
-@cache
-def _kernel(name: str) -> Any:
-    inputs, source = _KERNELS[name]
-    return mx.fast.cuda_kernel(f"opmill_{name}", inputs, ["out"], source, _COPY)
 
 
 @cache
@@ -65,7 +107,7 @@ class Pool:
             return None
         block = (ctypes.c_uint8 * size).from_address(address)
         weakref.finalize(block, idle.append, address)
-        return np.frombuffer(block, np.uint8, nbytes)
+        return np.frombuffer(memoryview(block), np.uint8, nbytes)
 
     def _allocate(self, size: int) -> int | None:
         driver, context = _driver()
@@ -80,25 +122,35 @@ class Pool:
         return address.value
 
 
-def upload(memory: NDArray[np.uint8]) -> mx.array:
+def upload(memory: NDArray[np.uint8], shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
     """The leased bytes on the GPU, lazily. Keep the lease until that has been evaluated."""
-    return _launch("upload", memory, [], memory.size)
+    return _launch("opmill_upload", memory, [], shape, dtype)
 
 
 def download(data: mx.array, memory: NDArray[np.uint8]) -> mx.array:
     """A token whose evaluation copies the array's bytes into the leased memory."""
-    flat = mx.flatten(data, stream=mx.gpu).view(mx.uint8, stream=mx.gpu)
-    return _launch("download", memory, [flat], 1)
+    return _launch("opmill_download", memory, [data], (1,), mx.uint8)
 
 
-def _launch(name: str, memory: NDArray[np.uint8], inputs: list[mx.array], size: int) -> mx.array:
+def _launch(
+    name: str,
+    memory: NDArray[np.uint8],
+    inputs: list[mx.array],
+    shape: tuple[int, ...],
+    dtype: mx.Dtype,
+) -> mx.array:
     threads = min(_MAX_THREADS, max(_THREADS_PER_GROUP, memory.size // 16))
-    result: mx.array = _kernel(name)(
-        inputs=[mx.array(memory.ctypes.data, mx.uint64), mx.array(memory.size, mx.uint64), *inputs],
-        output_shapes=[(size,)],
-        output_dtypes=[mx.uint8],
+    # MLX passes no scalar wider than 32 bits.
+    low, high = struct.unpack("<ii", struct.pack("<Q", memory.ctypes.data))
+    return mx.fast.precompiled_cuda_kernel(
+        name=name,
+        compiled_source=_SOURCES[name],
+        inputs=inputs,
+        output_shapes=[shape],
+        output_dtypes=[dtype],
+        scalars=[low, high, memory.size],
         grid=(threads, 1, 1),
         threadgroup=(_THREADS_PER_GROUP, 1, 1),
+        ensure_row_contiguous=True,
         stream=mx.gpu,
     )[0]
-    return result

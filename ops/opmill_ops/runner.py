@@ -12,7 +12,7 @@ from opmill_ops.graph import Graph
 from opmill_ops.jobs import Job, Result
 from opmill_ops.launch import Launch
 from opmill_ops.limits import Limits
-from opmill_ops.plan import Plans
+from opmill_ops.plans import Builder, Plans
 from opmill_ops.staging import staging_factory
 from opmill_ops.trace import Run
 
@@ -34,9 +34,11 @@ class _History:
 class Runner:
     """Owns the plans of one thread."""
 
-    def __init__(self, limits: Limits, *, compile_at_once: bool = False) -> None:
+    def __init__(
+        self, limits: Limits, *, compile_at_once: bool = False, builder: Builder | None = None
+    ) -> None:
         self.limits = limits
-        self._plans = Plans(limits.max_plans, compile_at_once=compile_at_once)
+        self._plans = Plans(limits.max_plans, compile_at_once=compile_at_once, builder=builder)
         self._history: OrderedDict[Any, _History] = OrderedDict()
         self._new_staging = staging_factory()
         self.stats = self._plans.stats

@@ -74,8 +74,7 @@ class PinnedStaging(Staging):
         target = memory.view(first.dtype).reshape(len(rows), *first.shape)
         for index, row in enumerate(rows):
             target[index] = row
-        data = pinned.upload(memory).view(mx_dtype(first.dtype), stream=mx.gpu)
-        return data.reshape(shape, stream=mx.gpu)
+        return pinned.upload(memory, shape, mx_dtype(first.dtype))
 
 
 def _lease(pool: pinned.Pool, dtype: np.dtype[Any], nbytes: int) -> HostArray | None:

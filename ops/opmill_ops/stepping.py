@@ -14,7 +14,7 @@ from opmill_ops.limits import Limits
 from opmill_ops.tensors import HostValue
 from opmill_ops.trace import Mode, Trace, activate
 from opmill_ops.transfer import to_host
-from opmill_ops.values import Narrow, Value, arrays_in, type_name
+from opmill_ops.values import Narrow, Value, arrays_in, evaluate, type_name
 
 UNFUSED = "Each node ran alone and was waited for. A plan fuses them, and is faster than their sum."
 
@@ -48,7 +48,7 @@ def run_steps(job: Job, limits: Limits) -> Iterator[StepResult]:
         with activate(Trace(run, Mode.EAGER)) as trace:
             results = step(job.graph, position, scope, trace)
             values = {name: v for name, v in zip(node.outputs, results, strict=True) if name}
-            mx.eval(arrays_in(values.values()))
+            evaluate(values.values())
             run.raise_faults()
         ms = (time.perf_counter() - began) * 1e3
         on_gpu = run.on_gpu if node.op.forwards else trace.on_gpu

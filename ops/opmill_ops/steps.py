@@ -10,6 +10,7 @@ PREVIOUS = "_"
 OUTPUT = "output"
 
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
+Source = Name | StrictBool | StrictInt | float | None
 
 
 class Step(BaseModel):
@@ -18,13 +19,15 @@ class Step(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     op: Name
-    inputs: list[Name | StrictBool | StrictInt | float | None] | None = Field(
+    inputs: Annotated[list[Source], Field(fail_fast=True)] | None = Field(
         default=None,
         description="Names or numbers; null leaves an optional input out. "
         '`_` is the previous result, and `["_"]` is the default.',
     )
     attrs: dict[str, Any] = Field(default_factory=dict)
-    outputs: list[Name] | None = Field(default=None, description="Names for the results.")
+    outputs: Annotated[list[Name], Field(fail_fast=True)] | None = Field(
+        default=None, description="Names for the results."
+    )
 
     @model_validator(mode="before")
     @classmethod

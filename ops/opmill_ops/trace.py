@@ -8,7 +8,7 @@ whose inputs are all known is FOLDed on the CPU.
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
@@ -18,10 +18,10 @@ from opmill_ops.backend import mx
 from opmill_ops.errors import DeadlineExceeded, Invalid
 from opmill_ops.limits import Limits
 from opmill_ops.transfer import to_host
-from opmill_ops.values import Narrow, Value, arrays_in, extent
+from opmill_ops.values import Narrow, Value, evaluate, extent
 
 if TYPE_CHECKING:
-    from opmill_ops.plan import Plans
+    from opmill_ops.plans import Plans
 
 
 class Mode(Enum):
@@ -46,6 +46,21 @@ class Fault(NamedTuple):
         return Invalid(self.detail, self.code, **self.place)
 
 
+class Bounds(NamedTuple):
+    """The range of the indices in one of the request's inputs, checked before each run."""
+
+    input: str
+    low: int
+    size: int
+    place: dict[str, Any]
+
+    def check(self, run: "Run") -> None:
+        try:
+            _check_range(run.host_inputs[self.input], self.low, self.size)
+        except Invalid as error:
+            raise error.at(input=self.input, **self.place) from None
+
+
 @dataclass(slots=True)
 class Run:
     """What the pieces of one job, or of one batch, share."""
@@ -60,6 +75,7 @@ class Run:
     is_cancelled: Callable[[], bool] = bool
     batch_size: int = 1
     key: mx.array | None = None
+    host_inputs: Mapping[str, Any] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
     live_bytes: int = 0
     peak_bytes: int = 0
@@ -90,6 +106,9 @@ class Trace:
     mode: Mode
     # Values that are the same for any data of these shapes, by their ids.
     known: dict[int, Value] = field(default_factory=dict)
+    # The names of the values that are the request's own inputs, by their ids.
+    hosted: dict[int, str] = field(default_factory=dict)
+    bounds: list[Bounds] = field(default_factory=list)
     nodes_run: int = 0
     on_gpu: bool = False
     place: dict[str, Any] = field(default_factory=dict)
@@ -171,25 +190,47 @@ def guard_index(indices: mx.array, size: int, *, negative: bool = True) -> mx.ar
     MLX checks none: one out of range would read or write foreign memory.
     """
     low = -size if negative else 0
-    detail = f"An index is out of range: the axis has {size} entries, so use {low} to {size - 1}."
     if indices.size == 0:
         return indices.astype(mx.int32)
     if size == 0:
         raise Invalid("An index is out of range: the axis is empty.", "index_out_of_range")
     if is_known(indices):
         host = to_host(indices)
-        if int(host.min()) < low or int(host.max()) >= size:
-            raise Invalid(detail, "index_out_of_range")
+        _check_range(host, low, size)
         return mx.array((host.astype("int64") % size).astype("int32" if size < 2**31 else "int64"))
     wide = indices if indices.dtype == mx.uint64 else indices.astype(mx.int64)
     bound = variable(size, wide.dtype)
     if negative and wide.dtype == mx.int64:
         wide = mx.where(wide < 0, wide + bound, wide)
-    inside = (wide >= 0) & (wide < bound)
-    require(inside, detail, "index_out_of_range")
+    inside = mx.logical_and(wide >= 0, wide < bound)
+    require(inside, _out_of_range(low, size), "index_out_of_range")
     return mx.stop_gradient(
         mx.where(inside, wide, 0).astype(mx.int32 if size < 2**31 else mx.int64)
     )
+
+
+def guard_lookup(indices: mx.array, size: int, *, negative: bool = True) -> mx.array:
+    """`guard_index` for `mx.take`, which counts negative indices from the end by itself.
+
+    Token ids and the like come straight from the request, so they cost the device nothing.
+    """
+    trace = current()
+    name = trace.hosted.get(id(indices))
+    if name is None or indices.dtype not in (mx.int32, mx.int64) or not (size and indices.size):
+        return guard_index(indices, size, negative=negative)
+    bounds = Bounds(name, -size if negative else 0, size, trace.place)
+    bounds.check(trace.run)
+    trace.bounds.append(bounds)
+    return indices
+
+
+def _check_range(indices: Any, low: int, size: int) -> None:
+    if int(indices.min()) < low or int(indices.max()) >= size:
+        raise Invalid(_out_of_range(low, size), "index_out_of_range")
+
+
+def _out_of_range(low: int, size: int) -> str:
+    return f"An index is out of range: the axis has {size} entries, so use {low} to {size - 1}."
 
 
 def variable(value: float, dtype: mx.Dtype) -> mx.array:
@@ -198,7 +239,10 @@ def variable(value: float, dtype: mx.Dtype) -> mx.array:
     MLX writes a plain scalar into the source of a fused kernel, and so compiles another kernel for
     each value. It loads this one from memory.
     """
-    return mx.array([value] * 4, dtype)[0] if on_gpu() else mx.array(value, dtype)
+    if not on_gpu():
+        return mx.array(value, dtype)
+    # CUDA would keep an array of up to 8 bytes in host memory.
+    return mx.as_strided(mx.array([value] * 9, dtype), (), ())
 
 
 def reserve(shape: Sequence[int], itemsize: int = 4) -> None:
@@ -224,5 +268,5 @@ def checkpoint(*values: Value) -> None:
     trace = current()
     trace.run.check_deadline()
     if trace.mode is not Mode.TRACE:
-        mx.eval(arrays_in(values))
+        evaluate(values)
         trace.run.raise_faults()

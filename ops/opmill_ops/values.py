@@ -72,6 +72,16 @@ def arrays_in(values: Iterable[Value]) -> list[mx.array]:
     return arrays
 
 
+def evaluate(values: Iterable[Value], *, wait: bool = True) -> None:
+    """Compute these, or start to. MLX would join float64 and GPU results on the GPU, and raise."""
+    arrays = arrays_in(values)
+    start = mx.eval if wait else mx.async_eval
+    if doubles := [array for array in arrays if array.dtype == mx.float64]:
+        start([array for array in arrays if array.dtype != mx.float64])
+        arrays = doubles
+    start(arrays)
+
+
 def layout_of(value: Value) -> Hashable:
     """All about a value but its elements."""
     if isinstance(value, mx.array):

@@ -14,7 +14,7 @@ from opmill_ops.conformance import host_value
 from opmill_ops.errors import OpmillError
 from opmill_ops.runner import Job, Runner
 from tests.conformance.cases import passing_cases
-from tests.support import DEVICE, LIMITS, model_graph
+from tests.support import DEVICE, LIMITS, model_graph, never_built
 
 SHARDS = 16
 
@@ -57,10 +57,8 @@ def variants(cases):
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_stored_inputs_and_batches_change_no_answer(shard):
-    runner, failures = Runner(LIMITS), []
-    # Each variant costs a GPU new kernels, so it gets a sample.
-    stride = SHARDS * (5 if DEVICE == "gpu" else 1)
-    for case, kept in list(variants(passing_cases()))[shard::stride]:
+    runner, failures = Runner(LIMITS, builder=never_built), []
+    for case, kept in list(variants(passing_cases()))[shard::SHARDS]:
         try:
             check_variant(case, kept, runner)
         except (AssertionError, OpmillError) as error:

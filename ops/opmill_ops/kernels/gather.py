@@ -7,7 +7,7 @@ from opmill_ops.errors import Invalid
 from opmill_ops.kernels.axes import along, cut, entry, pick, resolve_axis, take
 from opmill_ops.op import op
 from opmill_ops.params import Index, Movable, Size
-from opmill_ops.trace import current, guard_index, is_known, read, require, variable
+from opmill_ops.trace import current, guard_index, guard_lookup, is_known, read, require, variable
 from opmill_ops.transfer import array_to_device
 
 
@@ -17,7 +17,7 @@ def gather(x: Movable, indices: Index, /, *, axis: int = 0) -> mx.array:
     axis = resolve_axis(axis, x.ndim)
     length = x.shape[axis]
     if not is_known(indices):
-        return take(x, guard_index(indices, length), axis)
+        return take(x, guard_lookup(indices, length), axis)
     if indices.ndim == 0 and -length <= (position := int(read(indices))) < length:
         return entry(x, position % length, axis)
     guard_index(indices, length)

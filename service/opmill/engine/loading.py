@@ -16,6 +16,7 @@ from opmill_ops.model import Model, prepare
 from opmill_ops.onnx.importer import import_onnx
 from opmill_ops.options import ModelOptions
 from opmill_ops.pipeline import build_pipeline
+from opmill_ops.plans import Builder
 from opmill_ops.runner import Job, Launch, Runner
 
 
@@ -46,8 +47,8 @@ class TrialRunner(Runner):
     """For the runs that loading and warming up make. What should last of them is the compiled
     kernels, which all threads share; their plans would only keep weights alive."""
 
-    def __init__(self, limits: Limits) -> None:
-        super().__init__(limits, compile_at_once=True)
+    def __init__(self, limits: Limits, builder: Builder | None) -> None:
+        super().__init__(limits, compile_at_once=True, builder=builder)
         self._graphs: set[Graph] = set()
 
     def launch(self, jobs: Sequence[Job]) -> Launch:

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from opmill.engine.hub import Hub, Peer
+from opmill.engine.kernel_builder import KernelBuilder
 from opmill.engine.messages import Device, Statistics
 from opmill.engine.models import Models
 from opmill.engine.runs import Runs
@@ -22,22 +23,28 @@ from opmill.engine.trouble import as_reply, give_up
 from opmill.engine.wire import Check, Load, Signal, Unload
 from opmill.logs import configure_logging
 from opmill_ops.backend import mx
-from opmill_ops.device import configure, describe_device, resolve_device
+from opmill_ops.device import (
+    COMPILES_SLOWLY,
+    STACK_BYTES,
+    configure,
+    describe_device,
+    resolve_device,
+)
 from opmill_ops.errors import OpmillError
 
 log = logging.getLogger(__name__)
 
-# MLX recurses along a graph as it compiles and frees it.
-_STACK_BYTES = 512 << 20
-
 
 class Control(Hub):
-    def __init__(self, boot: Boot, device: Device, models: Models, runs: Runs) -> None:
+    def __init__(
+        self, boot: Boot, device: Device, models: Models, runs: Runs, kernels: KernelBuilder
+    ) -> None:
         super().__init__(boot.control)
         self._restarts = boot.restarts
         self._device = device
         self._models = models
         self._runs = runs
+        self._kernels = kernels
         self._wanted: set[int] = set()
 
     def joined(self, peer: Peer) -> None:
@@ -55,7 +62,11 @@ class Control(Hub):
             case Signal.STATISTICS:
                 reply = self._statistics()
             case Signal.DEVICE:
-                reply = {**describe_device(), "device": self._device}
+                reply = {
+                    **describe_device(),
+                    "device": self._device,
+                    "plans_compiling": self._kernels.pending,
+                }
             case Signal.SURVEY:
                 reply = models.survey()
             case Load(revision) if model := models.get(revision):
@@ -119,14 +130,20 @@ def main(boot: Boot) -> None:
         except OpmillError as error:
             report.sendall(f"{error.detail}\n".encode())
             return
-        models = Models(boot, device)
-        models.runs = runs = Runs(boot, device, models)
-        control = Control(boot, device, models, runs)
+        kernels = KernelBuilder(boot.settings.limits, "gpu", boot.scratch)
+        builder = kernels if COMPILES_SLOWLY else None
+        models = Models(boot, device, builder)
+        models.runs = runs = Runs(boot, device, models, builder)
+        control = Control(boot, device, models, runs, kernels)
         gc.freeze()
         # Requests wait this long for the interpreter whenever a model is loading.
         sys.setswitchinterval(0.0005)
-        threading.stack_size(_STACK_BYTES)
-        for name, serve in (("runs", runs.serve), ("loads", models.serve)):
+        threading.stack_size(STACK_BYTES)
+        for name, serve in {
+            "runs": runs.serve,
+            "loads": models.serve,
+            "kernels": kernels.serve,
+        }.items():
             threading.Thread(target=_vital, args=[serve], name=name).start()
         threading.stack_size(0)
         report.sendall(f"{STARTED}\n".encode())

@@ -22,6 +22,7 @@ from opmill.store.catalog import Catalog, Revision, folder_bytes
 from opmill_ops.device import total_memory
 from opmill_ops.errors import NotFound, OpmillError, Unsupported
 from opmill_ops.onnx.importer import import_onnx
+from opmill_ops.plans import Builder
 
 if TYPE_CHECKING:
     from opmill.engine.runs import Runs
@@ -46,7 +47,8 @@ class Models:
 
     runs: "Runs"
 
-    def __init__(self, boot: Boot, device: Device) -> None:
+    def __init__(self, boot: Boot, device: Device, builder: Builder | None) -> None:
+        self._builder = builder
         self.catalog = Catalog(boot.settings.models_dir)
         self.loaded: dict[int, Loaded] = {}
         self._settings = boot.settings
@@ -80,7 +82,7 @@ class Models:
         self._tasks.put((priority, next(self._serial), task))
 
     def serve(self) -> None:
-        self._runner = TrialRunner(self._settings.limits)
+        self._runner = TrialRunner(self._settings.limits, self._builder)
         if self._settings.warm_up:
             with suppress(OpmillError):
                 for name in self.catalog.names():

@@ -22,6 +22,7 @@ from opmill.engine.wire import Order, Signal
 from opmill_ops.batching import batch_size
 from opmill_ops.device import release_memory, resolve_device
 from opmill_ops.errors import OpmillError
+from opmill_ops.plans import Builder
 from opmill_ops.runner import Launch, Result, Runner
 from opmill_ops.stepping import profile
 
@@ -37,11 +38,11 @@ class _Flight(NamedTuple):
 
 
 class Runs(Hub):
-    def __init__(self, boot: Boot, device: Device, models: Models) -> None:
+    def __init__(self, boot: Boot, device: Device, models: Models, builder: Builder | None) -> None:
         super().__init__(boot.work)
         self.tickets: dict[int, Ticket] = {}
         self.queue: Turns[Ticket] = Turns()
-        self.runner = Runner(boot.settings.limits)
+        self.runner = Runner(boot.settings.limits, builder=builder)
         self.run_count = self.batch_count = 0
         self._settings = boot.settings
         self._blame = boot.blame
