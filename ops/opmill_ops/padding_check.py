@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from opmill_ops.dtypes import FLOATS
-from opmill_ops.errors import Invalid, OpmillError, quote, suggest
+from opmill_ops.errors import DeadlineExceeded, Invalid, OpmillError, quote, suggest
 from opmill_ops.graph import Graph
 from opmill_ops.padding import Axes, Padding, Tensors, axes_of, bytes_of, cut_back, with_zeros
 from opmill_ops.samples import Arrays, Trials, deviation, is_mask, made_up_inputs
@@ -49,7 +49,7 @@ class _Verifier:
             except OpmillError as error:
                 # Past its last position, a model can't run. It may have a shortest length too.
                 obstacle = error.detail
-                if buckets:
+                if buckets or isinstance(error, DeadlineExceeded):
                     break
         if self._trimmed_axes is None or not buckets:
             raise self._refusal(f"the model doesn't run on made-up inputs. {obstacle}")
@@ -81,14 +81,14 @@ class _Verifier:
                 if length > 1 and inputs[port.name].ndim == 2:
                     inputs[port.name][-1, length // 2 :] = 0
             yield length, inputs
-        # A maximum or a minimum sees the zeros only if all values lie on one side of them, and a
-        # negative index counts from the padded end.
+        # A maximum or a minimum sees the zeros only if all values lie on one side of them. A
+        # negative index counts from the padded end, and a mask by another name may hide everything.
         data = [port.name for port in self._graph.inputs if not is_mask(port) and not port.optional]
-        for sign in (1, -1):
+        for sign in (1, -1, 0):
             inputs = made_up_inputs(self._graph, {self._dimension: 3})
             for name in data:
                 array = inputs[name]
-                if array.dtype.name in FLOATS or array.dtype.kind == "i":
+                if array.dtype.name in FLOATS or array.dtype.kind == "i" or sign == 0:
                     inputs[name] = np.array(sign * np.maximum(np.abs(array), 1), array.dtype)
             yield 3, inputs
 
@@ -111,7 +111,7 @@ class _Verifier:
                 raise _Differs(
                     f"padding length {length} to {bucket} with zeros changes output {quote(name)} "
                     f"by {moved:.2g} of its largest value. The model must ignore the padding, as "
-                    "one does whose attention mask has that dimension."
+                    "one does that has an input with 'mask' in its name and that dimension."
                 )
             self._deviation = max(self._deviation, moved)
         self._trimmed_axes = found

@@ -30,7 +30,7 @@ class Trials:
 
     runner: Runner
     device: Device
-    seconds: float = 30
+    seconds: float = 15
 
     def job(self, graph: Graph, inputs: Arrays) -> Job:
         return Job(graph, inputs, self.device, seed=0, deadline=time.monotonic() + self.seconds)

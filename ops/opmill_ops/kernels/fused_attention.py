@@ -6,12 +6,13 @@ from typing import Any
 from opmill_ops.backend import mx
 from opmill_ops.kernels.attention_core import attend
 from opmill_ops.kernels.fused_linear import widened
+from opmill_ops.kernels.products import float_matmul
 from opmill_ops.kernels.shapes import reshape, swap_axes, transpose
 from opmill_ops.kernels.slicing import concat, slice_
 from opmill_ops.kernels.softmax import softmax, softmax_v11
 from opmill_ops.op import op
 from opmill_ops.params import Float, Number, Own
-from opmill_ops.trace import reserve
+from opmill_ops.trace import on_gpu, reserve
 from opmill_ops.views import reshaped
 
 # From [batch, length, heads, head size] to [batch, heads, length, head size].
@@ -64,15 +65,27 @@ def fused_attention(
     """`softmax(query @ key.T * scale + mask, axis) @ value`."""
     if per_root_of_size and query.ndim and query.size:
         scale /= math.sqrt(query.shape[-1])
-    if _is_usual(query, key, value, mask, axis):
+    is_usual = _is_usual(query, key, value, mask, axis)
+    if is_usual and _has_fused_kernel(query):
         return attend(query, key, value, scale=scale, mask=mask, zero_masked_rows=zero_masked_rows)
-    scores = widened(query) @ swap_axes(widened(key)) * mx.array(scale, widened(query).dtype)
-    scores = scores if mask is None else scores + mask
+    query, transposed = widened(query), swap_axes(widened(key))
+    if is_usual and mask is not None and on_gpu():
+        # One GEMM scales and masks. It needs whole matrices, which all layers then share.
+        rows = mx.broadcast_to(mask, (*mask.shape[:-2], query.shape[2], key.shape[2]))
+        scores = mx.addmm(mx.contiguous(rows), query, transposed, alpha=scale)
+    else:
+        scores = float_matmul(query * mx.array(scale, query.dtype), transposed)
+        scores = scores if mask is None else scores + mask
     reserve(scores.shape, 2 * scores.itemsize)
     weights = (softmax_v11 if joins_later_axes else softmax)(scores, axis=axis)
     if zero_masked_rows:
         weights = mx.where(mx.isnan(weights), 0, weights)
-    return weights.astype(value.dtype) @ value
+    return float_matmul(weights.astype(value.dtype), value)
+
+
+def _has_fused_kernel(query: mx.array) -> bool:
+    """CUDA has one only for halves, and for a single query."""
+    return on_gpu() and (mx.metal.is_available() or query.itemsize == 2 or query.shape[2] == 1)
 
 
 @op(pipeline=False, widen=False)

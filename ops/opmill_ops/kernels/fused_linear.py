@@ -15,6 +15,7 @@ from opmill_ops.kernels.axes import cut
 from opmill_ops.kernels.linalg import affine
 from opmill_ops.op import op
 from opmill_ops.params import Float, Tensor
+from opmill_ops.trace import on_gpu
 from opmill_ops.views import reshaped
 
 Activation: TypeAlias = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
@@ -46,8 +47,8 @@ def linear_layer(
     residual: mx.array | None,
     width: int,
     product: Callable[[mx.array], mx.array],
-    activation: Activation,
-    adds_first: bool,
+    activation: Activation = "none",
+    adds_first: bool = False,
 ) -> mx.array:
     """`fused_linear`, with a `product` that takes a matrix of that width."""
     if x.shape[-1:] != (width,):
@@ -84,8 +85,13 @@ def fused_linear(
 
     With `adds_first`, the activation comes last.
     """
+    # A GPU's GEMM takes one addend at no cost.
+    is_free = on_gpu() and bias is None and activation == "none" and x.size > 0
+    if is_free and residual is not None and residual.shape == (*x.shape[:-1], weight.shape[1]):
+        addend = as_matrix(residual)
+        return linear_layer(x, None, len(weight), lambda rows: mx.addmm(addend, rows, weight))
     product = partial(affine, matrix=weight, bias=bias)
-    return linear_layer(x, residual, weight.shape[0], product, activation, adds_first)
+    return linear_layer(x, residual, len(weight), product, activation, adds_first)
 
 
 @op(pipeline=False)

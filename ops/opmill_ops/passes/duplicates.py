@@ -17,9 +17,10 @@ def merge_duplicates(editor: Editor) -> None:
     first_names: dict[Hashable, str] = {}
     for name in editor.constants:
         constant = editor.constant(name)
-        if constant is not None and constant.size <= MAX_COMPARED_ELEMENTS:
-            first = first_names.setdefault(_contents(to_host(constant)), name)
-            if first != name:
+        if constant is not None:
+            is_small = constant.size <= MAX_COMPARED_ELEMENTS
+            key = _contents(to_host(constant)) if is_small else id(constant)
+            if (first := first_names.setdefault(key, name)) != name:
                 editor.alias(name, first)
     first_nodes: dict[Hashable, Node] = {}
     for node in editor:

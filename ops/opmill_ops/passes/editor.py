@@ -18,6 +18,8 @@ from opmill_ops.values import Value, arrays_in
 Source: TypeAlias = str | Inline | None
 Pass: TypeAlias = Callable[["Editor"], None]
 
+MAX_WEIGHT_RATIO, SPARE_BYTES = 3, 32 << 20
+
 
 class Rewriter:
     """A graph on its way through the passes. New constants are lazy until `settle`."""
@@ -28,13 +30,23 @@ class Rewriter:
         # What this pass made of which constants, so that shared weights stay shared.
         self.derived: dict[Hashable, tuple[Sequence[Value], dict[str, mx.array]]] = {}
         self._taken = {name for inner in graph.walk() for name in inner.defined}
+        self._max_bytes = MAX_WEIGHT_RATIO * graph.nbytes + SPARE_BYTES
         self._serial = itertools.count()
 
     def apply(self, *passes: Pass) -> None:
         with mx.stream(mx.cpu):
             for run in passes:
-                self.graph = Editor(self.graph, run, self).edited()
+                self._attempt(run)
                 self.derived.clear()
+
+    def _attempt(self, run: Pass) -> None:
+        """Leave out a pass that would copy shared weights over and over. None is made yet."""
+        fused = self.fused.copy()
+        edited = Editor(self.graph, run, self).edited()
+        if edited.nbytes <= self._max_bytes:
+            self.graph = edited
+        else:
+            self.fused = fused
 
     def settle(self) -> Graph:
         """Evaluate the constants one by one, each freeing the weights that it replaces."""

@@ -70,7 +70,7 @@ class _Halves:
         return (
             (is_table or node.op.name in _LAYERS)
             and any(weight.dtype == mx.float32 for weight in weights)
-            and self._constants_fit(sources)
+            and self._constants_fit(node, sources)
         )
 
     def _follows(self, node: Node, sources: list[str]) -> bool:
@@ -88,14 +88,20 @@ class _Halves:
             or any(s not in self._twins and s not in self._editor.constants for s in sources)
         ):
             return False
-        return self._constants_fit(sources)
+        return self._constants_fit(node, sources)
 
-    def _constants_fit(self, sources: list[str]) -> bool:
+    def _constants_fit(self, node: Node, sources: list[str]) -> bool:
         """Whether the half keeps each constant's magnitude: -3.4e38 and 1e-12 would be lost."""
         half = ml_dtypes.finfo(self._dtype)
-        constants = (c for c in map(self._editor.weight, sources) if c is not None)
-        peaks = (float(mx.maximum(constant.max(), -constant.min())) for constant in constants)
-        return all(p == 0 or float(half.smallest_normal) <= p <= float(half.max) for p in peaks)
+        for constant in map(self._editor.weight, sources):
+            if constant is not None:
+                peak = float(mx.maximum(constant.max(), -constant.min()))
+                may_vanish = peak == 0 or (constant.ndim == 1 and node.op.name in _LAYERS)
+                if peak > float(half.max) or (
+                    peak < float(half.smallest_normal) and not may_vanish
+                ):
+                    return False
+        return True
 
     def _half(self, source: str) -> Source:
         if source in self._twins:

@@ -2,7 +2,7 @@
 
 from opmill_ops.graph import Node
 from opmill_ops.passes.editor import Editor
-from opmill_ops.passes.patterns import Match, Pattern, call, fuse, number, value
+from opmill_ops.passes.patterns import RANK, Match, Pattern, call, fuse, number, value
 
 _X = value("x")
 _MEAN = call("mean", _X, label="mean", keepdims=True)
@@ -54,6 +54,9 @@ def _fuse(editor: Editor, node: Node) -> bool:
 def _axes(match: Match) -> list[int] | None:
     """The axes of its means, if they are fixed and agree."""
     axes: list[int] | None = match["squares"].attrs.get("axes")
+    # An exponent of a higher rank could move the axes that count from the front.
+    if match[RANK] > 1 and max(axes or [0]) >= 0:
+        return None
     return axes if "mean" not in match or match["mean"].attrs.get("axes") == axes else None
 
 

@@ -14,6 +14,7 @@ from opmill_ops.passes.linear import fuse_linear
 from opmill_ops.passes.norms import fuse_norms
 from opmill_ops.passes.projections import merge_projections, split_heads_together
 from opmill_ops.passes.repack import repack_weights
+from opmill_ops.passes.residuals import move_biases_to_norms
 from opmill_ops.passes.rotary import fuse_rotary
 from opmill_ops.passes.softmax import fuse_softmax
 from opmill_ops.passes.transposes import merge_transposes
@@ -24,6 +25,7 @@ def optimize(rewriter: Rewriter, limits: Limits) -> None:
     rewriter.apply(
         drop_identities,
         repack_weights,
+        merge_duplicates,
         FoldConstants(limits),
         merge_duplicates,
         fold_batch_norm,
@@ -39,5 +41,6 @@ def optimize(rewriter: Rewriter, limits: Limits) -> None:
         fuse_linear,
         merge_projections,
         split_heads_together,
+        move_biases_to_norms,
         compute_used_rows,
     )

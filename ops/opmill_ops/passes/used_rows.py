@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 
+from opmill_ops.backend import mx
 from opmill_ops.graph import Node
 from opmill_ops.passes.editor import Editor, Source
 
@@ -31,7 +32,9 @@ def _feeders(editor: Editor) -> dict[Node, list[Node]]:
 
 def _index(editor: Editor, gather: Node) -> int | None:
     index = editor.constant(gather.inputs[1])
-    return None if index is None or index.ndim else int(index)
+    if index is None or index.ndim or not mx.issubdtype(index.dtype, mx.integer):
+        return None
+    return int(index)
 
 
 def _is_row_wise(editor: Editor, node: Node) -> bool:
