@@ -110,7 +110,7 @@ def test_activation(name, attrs, reference, dtype):
     ],
 )
 def test_known_value(name, attrs, x, expected):
-    actual = run_op(name, np.float32(x), compiled=True, **attrs)
+    actual = run_op(name, np.float32(x), **attrs)
     np.testing.assert_allclose(actual, expected, rtol=1e-4)
 
 

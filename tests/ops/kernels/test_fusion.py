@@ -13,7 +13,7 @@ from opmill_ops.transfer import to_device
 from tests.support import LIMITS, pipeline_graph
 
 # These only point into their input.
-VIEWS = ("Broadcast", "Slice", "Squeeze", "Reshape")
+VIEWS = ("AsStrided", "Broadcast")
 
 
 @pytest.fixture
