@@ -22,7 +22,7 @@ TOLERANCES = dict.fromkeys(ZOO, FLOAT_TOLERANCE) | {
     # output by up to FP16.
     "minilm-fp16": 2e-2,
     # One activation that rounds to the next code moves many in later layers. The spread is up to
-    # INT8, so each node is also held to the float tolerance.
+    # 0.11, so each node is also held to the float tolerance.
     "minilm-int8": 0.15,
     # The vocoder magnifies rounding: the spread is up to 7e-4.
     "piper": 1e-3,

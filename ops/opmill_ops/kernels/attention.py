@@ -19,6 +19,7 @@ from opmill_ops.kernels.attention_core import (
     scaled_scores,
     split_heads,
 )
+from opmill_ops.kernels.fused_linear import widened
 from opmill_ops.kernels.softmax import softmax
 from opmill_ops.op import op
 from opmill_ops.params import DTypeAttr, Float, Index, Own, Positive, Size, Tensor
@@ -146,7 +147,7 @@ def linear_attention(
 
     def by_token(x: mx.array, count: int) -> mx.array:
         """As [length, batch, state heads, heads for each of those, head size]."""
-        x = mx.repeat(split_heads(x.astype(mx.float32), count), max(heads // count, 1), 1)
+        x = mx.repeat(split_heads(widened(x), count), max(heads // count, 1), 1)
         return mx.unflatten(x, 1, (heads, x.shape[1] // heads)).transpose(3, 0, 1, 2, 4)
 
     q, k, v = by_token(query, q_num_heads), by_token(key, kv_num_heads), by_token(value, heads)
@@ -161,8 +162,8 @@ def linear_attention(
         or (rates is not None and rates.shape[4] != 1)
     ):
         raise Invalid(f"The inputs don't all fit a state of shape {list(shape)}.", "invalid_shape")
-    q = q * (scale or 1 / math.sqrt(shape[2]))
-    outputs, states = _recur(q, k, v, state.astype(mx.float32), gates, rates, output_count > 2)
+    q = q * mx.array(scale or 1 / math.sqrt(shape[2]), q.dtype)
+    outputs, states = _recur(q, k, v, widened(state), gates, rates, output_count > 2)
     output = mx.stack(outputs, 1) if outputs else mx.zeros((shape[0], 0, *q.shape[2:4], shape[3]))
     results = (output.flatten(2).astype(query.dtype), states[-1].astype(state.dtype))
     return (*results, mx.stack(states, 1)[:, 1:].astype(state.dtype))[:output_count]

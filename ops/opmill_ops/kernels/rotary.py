@@ -5,6 +5,7 @@ from typing import Literal
 from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
 from opmill_ops.kernels.attention_core import join_heads, split_heads
+from opmill_ops.kernels.fused_linear import widened
 from opmill_ops.op import op
 from opmill_ops.params import Float, Index, Size
 from opmill_ops.trace import guard_index
@@ -19,7 +20,7 @@ def look_up_angles(cos: mx.array, sin: mx.array, positions: mx.array) -> tuple[m
 
 
 def rotate(x: mx.array, cos: mx.array, sin: mx.array, interleaved: bool) -> mx.array:
-    """Turn the leading pairs of each head of [batch, heads, length, head size] in float32."""
+    """Turn the leading pairs of each head of [batch, heads, length, head size]."""
     batch, heads, length, size = x.shape
     pairs = cos.shape[-1]
     fits = cos.shape == sin.shape and cos.shape[:-1] in ((batch, length), (1, length))
@@ -31,7 +32,7 @@ def rotate(x: mx.array, cos: mx.array, sin: mx.array, interleaved: bool) -> mx.a
         )
     # With each pair on an axis of its own, the rotation is one elementwise kernel.
     axis, split = (4, (pairs, 2)) if interleaved else (3, (2, pairs))
-    paired = x[..., : 2 * pairs].reshape(batch, heads, length, *split).astype(mx.float32)
+    paired = widened(x[..., : 2 * pairs]).reshape(batch, heads, length, *split)
     swapped = paired[..., ::-1] if interleaved else paired[..., ::-1, :]
     cos, sin = mx.expand_dims(cos, (1, axis)), mx.expand_dims(sin, (1, axis))
     signs = mx.array([-1.0, 1.0] if interleaved else [[-1.0], [1.0]])
