@@ -19,7 +19,7 @@ from tests.support import LIMITS, RUNNERS
 FLOAT_TOLERANCE = 1e-4
 TOLERANCES = dict.fromkeys(ZOO, FLOAT_TOLERANCE) | {
     # ONNX Runtime keeps activations in float32 on a CPU. Rounding them to float16 moves the
-    # output by up to FP16.
+    # output by up to 7e-3.
     "minilm-fp16": 2e-2,
     # One activation that rounds to the next code moves many in later layers. The spread is up to
     # 0.11, so each node is also held to the float tolerance.
@@ -39,7 +39,9 @@ def zoo_params(names):
     skip = pytest.mark.skipif(
         not os.environ.get("OPMILL_TEST_ALL_MODELS"), reason="Set OPMILL_TEST_ALL_MODELS=1."
     )
-    return [pytest.param(ZOO[name], id=name, marks=[] if ZOO[name].small else skip) for name in names]
+    return [
+        pytest.param(ZOO[name], id=name, marks=[] if ZOO[name].small else skip) for name in names
+    ]
 
 
 def served_graph(path):
