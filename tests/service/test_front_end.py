@@ -16,6 +16,7 @@ from opmill.engine.messages import RunResult, StreamedStep
 from opmill.faults import Overloaded, Unavailable
 from opmill.settings import Settings
 from opmill.web import body, runs
+from opmill.web.protocol import OneWriteProtocol
 from opmill_ops.errors import DeadlineExceeded
 from tests.service.server import wait_until
 from tests.service.wire import RELU, ok, refused
@@ -43,6 +44,9 @@ class StandIn(nullcontext):
             raise
         return RunResult(dict(request.inputs), None, None, "cpu", None, 1, 0, 0, 0)
 
+    async def describe(self, name, version):
+        await self.run(None)
+
     async def batch(self, requests):
         return [await self.run(request) for request in requests]
 
@@ -63,7 +67,7 @@ def app(engine):
 
 @pytest.fixture
 def client(app):
-    config = uvicorn.Config(app, host="127.0.0.1", port=0, log_config=None)
+    config = uvicorn.Config(app, host="127.0.0.1", port=0, http=OneWriteProtocol, log_config=None)
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run)
     thread.start()
@@ -106,7 +110,12 @@ def test_readiness_follows_the_engine(client, engine):
 
 @pytest.mark.parametrize(
     ("path", "request_body"),
-    [("/v1/run", RELU), ("/v1/batch", {"requests": [RELU]}), ("/v1/stream", RELU)],
+    [
+        ("/v1/run", RELU),
+        ("/v1/batch", {"requests": [RELU]}),
+        ("/v1/stream", RELU),
+        ("/v1/models/loading/run", {}),
+    ],
 )
 def test_work_is_dropped_when_its_client_leaves(client, engine, caplog, path, request_body):
     engine.is_slow = True
@@ -119,6 +128,13 @@ def test_work_is_dropped_when_its_client_leaves(client, engine, caplog, path, re
     assert engine.cancelled.wait(30)
     ok(client.get("/health/live"))
     assert not caplog.records
+
+
+def test_the_timeout_covers_waiting_for_a_model_to_load(client, engine):
+    engine.is_slow = True
+    refused(client.post("/v1/models/loading/run", json={"timeout_ms": 20}), 504)
+    batch = {"requests": [{"model": "loading", "timeout_ms": 20}]}
+    assert ok(client.post("/v1/batch", json=batch))["results"][0]["error"]["status"] == 504
 
 
 def test_a_stream_sends_each_line_as_it_comes(client, engine):

@@ -23,7 +23,7 @@ try:
 except ImportError:
     HAS_SIMD = False
 
-PIECE_BYTES = 1 << 18
+PIECE_BYTES = 1 << 17
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
 
 

@@ -26,7 +26,7 @@ from opmill.web.routing import (
     reference,
     request_body,
 )
-from opmill.web.runs import Decoded, decode_run, encode_result, ms_since, result_size
+from opmill.web.runs import Decoded, decode_run, encode_result, find_model, ms_since, result_size
 from opmill_ops.errors import Invalid
 
 router = APIRouter(route_class=DirectRoute)
@@ -120,7 +120,8 @@ async def _read_model_run(request: Request) -> Decoded:
     with Body(request) as body:
         spec = await body.parse(ModelRun)
         parse_ms = ms_since(body.read_at)
-        model = await context.engine.describe(request.path_params["name"], version)
+        with WhileConnected(request.receive):
+            model = await find_model(context.engine, request.path_params["name"], version, spec)
         described = perf_counter()  # loading the model is no part of decoding
         run = await context.offload(body.cost, decode_run, spec, model, context.limits)
     return Decoded(run, spec.reply_encoding(), parse_ms + ms_since(described))

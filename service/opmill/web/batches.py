@@ -13,7 +13,7 @@ from opmill.validation import validate
 from opmill.web.context import Context
 from opmill.web.problems import problem
 from opmill.web.replies import Timed
-from opmill.web.runs import Decoded, decode_run, encode_result, ms_since, result_size
+from opmill.web.runs import Decoded, decode_run, encode_result, find_model, ms_since, result_size
 from opmill_ops.errors import LimitExceeded, OpmillError
 
 In = TypeVar("In")
@@ -89,6 +89,6 @@ async def _with_model(
     if not isinstance(spec, NamedModelRun):
         return spec if isinstance(spec, OpmillError) else (spec, None)
     try:
-        return spec, await context.engine.describe(spec.model, spec.version)
+        return spec, await find_model(context.engine, spec.model, spec.version, spec)
     except OpmillError as error:
         return error

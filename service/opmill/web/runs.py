@@ -1,11 +1,14 @@
 """From a run as clients write it to the engine's, and from its result to the reply."""
 
+import asyncio
 from collections.abc import Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from opmill.codec import Encoding, decode_value
+from opmill.engine.facade import Engine
 from opmill.engine.messages import Declared, Gradients, ModelInfo, RunRequest, RunResult
+from opmill.engine.wire import timed_out
 from opmill.schemas.requests import PipelineRun, Run
 from opmill.settings import Settings
 from opmill.web.replies import encode_values, reply_size
@@ -24,6 +27,20 @@ class Decoded(NamedTuple):
 
 def ms_since(start: float) -> float:
     return _in_whole_microseconds((perf_counter() - start) * 1000)
+
+
+async def find_model(engine: Engine, name: str, version: int | None, spec: Run) -> ModelInfo:
+    """The model may have to load first, and that time comes out of the run's `timeout_ms`."""
+    if spec.timeout_ms is None:
+        return await engine.describe(name, version)
+    started = perf_counter()
+    try:
+        async with asyncio.timeout(spec.timeout_ms / 1000):
+            model = await engine.describe(name, version)
+    except TimeoutError:
+        raise timed_out() from None
+    spec.timeout_ms -= ms_since(started)
+    return model
 
 
 def decode_run(spec: Run, model: ModelInfo | None, limits: Limits) -> RunRequest:
