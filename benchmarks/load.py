@@ -19,6 +19,8 @@ from opmill_ops.tensors import HostArray
 
 SCRIPT = Path(__file__).with_suffix(".lua")
 WARM_UP_SECONDS = 8
+# How much longer a warm-up may last while the server still compiles kernels.
+COMPILE_SECONDS = 10
 # wrk leaves out the requests in flight at the end, which counts against a slow server. So a run
 # is stretched, up to MAX_STRETCH times, to give each connection this many replies.
 REPLIES_EACH = 10
@@ -75,10 +77,12 @@ def wrk(server: Server, traffic: Traffic, connections: int, seconds: float) -> F
 def warm_up(server: Server, traffic: Traffic, connections: int) -> float:
     """Apply load until the rate is level, or for WARM_UP_SECONDS, and return the last rate."""
     end = time.monotonic() + WARM_UP_SECONDS
-    rate = 0.0
+    latest, rate = end + COMPILE_SECONDS, 0.0
     while time.monotonic() < end:
         before, rate = rate, wrk(server, traffic, connections, 1)["requests/s"]
-        if rate and math.isclose(rate, before, rel_tol=0.15):
+        if server.settle():
+            end = max(end, min(time.monotonic() + 2, latest))
+        elif rate and math.isclose(rate, before, rel_tol=0.15):
             break
     return rate
 

@@ -86,6 +86,10 @@ class Server:
             time.sleep(0.2)
         raise RuntimeError(f"The server did not start:\n{self._log.read_text()[-1500:]}")
 
+    def settle(self) -> bool:
+        """Wait for work that load has started in the background, and say if there was any."""
+        return False
+
     def pause(self) -> None:
         """Keep an idle server that polls its queue off the cores, until `running`."""
         for process in self._family():
@@ -133,6 +137,13 @@ class Opmill(Server):
     def upload(self, target: str, model: bytes) -> None:
         """`target` is the model's name, with any upload options as a query."""
         self.call("PUT", f"/v1/models/{target}", model)
+
+    def settle(self) -> bool:
+        waited = False
+        while json.loads(self.call("GET", "/v1/device"))["plans_compiling"]:
+            waited = True
+            time.sleep(0.2)
+        return waited
 
     def describe_device(self) -> dict[str, str]:
         facts = json.loads(self.call("GET", "/v1/device"))

@@ -4,6 +4,7 @@ import math
 
 from opmill_ops import fusion, plan
 from opmill_ops.backend import mx
+from opmill_ops.registry import ALL_OPS
 from opmill_ops.runner import Runner
 from tests.support import LIMITS
 
@@ -40,7 +41,12 @@ class MetalCheck:
         with fusion.fusing(False):
             pass
         monkeypatch.setattr(mx, "gpu", mx.cpu)
-        # It can't be exported, and takes any dtype that its neighbours do.
+        # The CPU lacks some of the GPUs' kernels for halves, and Metal refuses none of those.
+        for op in ALL_OPS.values():
+            if op.widen == "cpu":
+                monkeypatch.setattr(op, "widen", True)
+        # MLX can't export these two, which take any dtype that their neighbours do.
+        monkeypatch.setattr(mx, "bitwise_invert", lambda array: -array - 1)
         monkeypatch.setattr(mx, "contiguous", lambda array, *_, **__: array)
         for name in ("eval", "async_eval"):
             monkeypatch.setattr(mx, name, self._unmixed(getattr(mx, name)))

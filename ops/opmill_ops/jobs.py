@@ -63,7 +63,7 @@ class Job:
         run.check_deadline()
         if self.graph.is_random:
             seed = secrets.randbits(64) if self.seed is None else self.seed % 2**64
-            run.key = mx.array([divmod(seed, 2**32), (0, 0)], mx.uint32)
+            run.key = mx.array([*divmod(seed, 2**32), 0, 0], mx.uint32)
         scope = {port.name: send(self.inputs.get(port.name)) for port in self.graph.inputs}
         run.live_bytes = bytes_in(scope.values())
         run.reserve(0)

@@ -14,7 +14,7 @@ from opmill_ops.dtypes import DType
 from opmill_ops.graph import Graph
 from opmill_ops.interpreter import MAX_FOLDED_ELEMENTS, Scope
 from opmill_ops.registry import ALL_OPS, Op
-from opmill_ops.tape import _recording_op as recording_op
+from opmill_ops.tape import recording_op
 from opmill_ops.trace import Run
 from opmill_ops.transfer import array_to_device, to_host
 from opmill_ops.values import dtype_of, mx_dtype

@@ -121,7 +121,7 @@ def recording(graph: Graph) -> Graph:
         nodes = (
             replace(
                 node,
-                op=_recording_op(node.op),
+                op=recording_op(node.op),
                 attrs={**node.attrs, **{key: rewrite(g) for key, g in node.subgraphs.items()}},
             )
             for node in graph.nodes
@@ -135,7 +135,7 @@ def recording(graph: Graph) -> Graph:
 
 
 @cache
-def _recording_op(op: Op) -> Op:
+def recording_op(op: Op) -> Op:
     if op.forwards or op.shape_only:
         return op
 

@@ -256,10 +256,10 @@ def random_key(seed: int | None = None) -> mx.array:
     run = current().run
     assert run.key is not None, "declare the op with random=True"
     # One chain of keys starts from the request's seed, and one is the same for all requests.
-    chains = list(run.key)
+    chains = mx.split(run.key, 2)
     own = seed is not None
-    chains[own], key = mx.random.split(chains[own])
-    run.key = mx.stack(chains)
+    chains[own], key = mx.split(mx.random.split(chains[own]).flatten(), 2)
+    run.key = mx.concatenate(chains)
     return key if seed is None else key + mx.random.key(seed)
 
 

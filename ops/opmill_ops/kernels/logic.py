@@ -116,7 +116,7 @@ def bitwise_xor(a: Integer, b: Integer, /) -> mx.array:
 @op("BitwiseNot")
 def bitwise_not(x: Integer, /) -> mx.array:
     """Flip every bit."""
-    return ~x
+    return mx.bitwise_invert(x)
 
 
 @op("BitShift")
