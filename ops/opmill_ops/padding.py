@@ -49,7 +49,7 @@ class Padding:
 
     def _length(self, inputs: Tensors) -> int:
         """The dimension's size, or 0 if the request is not to be padded."""
-        lengths = set()
+        lengths: set[int] = set()
         for port in self.ports:
             array = inputs.get(port.name)
             if not isinstance(array, np.ndarray) or port.mismatch(array.dtype, array.shape):

@@ -48,8 +48,8 @@ def is_mask(port: Port) -> bool:
 
 def made_up_inputs(graph: Graph, sizes: Mapping[str, int] = {}, batch: int = 1) -> Arrays:
     """The same on every call. `sizes` sets named dimensions."""
-    rng, inputs = np.random.default_rng(0), {}
-    tables = _table_sizes(graph)
+    rng, tables = np.random.default_rng(0), _table_sizes(graph)
+    inputs: Arrays = {}
     for port in graph.inputs:
         if port.optional:
             continue
@@ -78,7 +78,7 @@ def _size(
     declared = shape[axis]
     if isinstance(declared, int):
         return declared
-    if declared in sizes:
+    if declared and declared in sizes:
         return sizes[declared]
     name = (declared or "").lower()
     if "batch" in name or (axis == 0 and len(shape) > 1):

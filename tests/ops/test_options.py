@@ -9,11 +9,11 @@ from onnx import helper
 from opmill_ops import model as model_module
 from opmill_ops.errors import Invalid
 from opmill_ops.runner import Job, Runner
-from opmill_ops.samples import deviation
+from opmill_ops.samples import deviation, made_up_inputs
 from opmill_ops.stepping import run_steps
 from tests.ops.passes.blocks import LOWEST, encoder, linear, tokens
 from tests.ops.passes.sketch import Sketch, assert_same
-from tests.support import DEVICE, LIMITS, run_batch, run_graph
+from tests.support import DEVICE, LIMITS, never_built, run_batch, run_graph
 
 TOLERANCES = {"float16": 5e-3, "bfloat16": 5e-2, "int8": 5e-2, "int4": 0.5}
 
@@ -29,22 +29,23 @@ def test_the_description_is_json():
     assert described["precision"]["type"] == "int8"
 
 
-def test_warm_up_compiles_a_plan():
-    s, runner = Sketch(), Runner(LIMITS, compile_at_once=True)
-    s.prepared(s.input(np.ones((1, 2), "f"), shape=["n", "m"]).Relu()).warm_up(runner, DEVICE)
-    assert runner.stats.size > 0
+def test_warm_up_runs_the_model():
+    s, runner = Sketch(), Runner(LIMITS, builder=never_built)
+    model = s.prepared(s.input(np.ones((1, 2), "f"), shape=["n", "m"]).Relu())
+    model.warm_up(runner, DEVICE)
+    assert runner.room_for(Job(model.graph, made_up_inputs(model.graph), DEVICE)) > 1
 
 
 @pytest.mark.parametrize("shape", [None, [3], [2**20, 2**20]])
 def test_warm_up_is_never_an_error(shape):
-    s, runner = Sketch(), Runner(LIMITS, compile_at_once=True)
+    s, runner = Sketch(), Runner(LIMITS, builder=never_built)
     s.prepared(s.input(np.ones(3, "f"), shape=shape).Reshape([2])).warm_up(runner, DEVICE)
     assert runner.stats.size == 0
 
 
 def test_warm_up_leaves_an_endless_loop(monkeypatch):
     monkeypatch.setattr(model_module, "WARM_UP_SECONDS", 0.1)
-    s, runner = Sketch(), Runner(LIMITS)
+    s, runner = Sketch(), Runner(LIMITS, builder=never_built)
     turn, goes_on, x, y = map(helper.make_empty_tensor_value_info, ("turn", "goes_on", "x", "y"))
     negate = helper.make_node("Neg", ["x"], ["y"])
     body = helper.make_graph([negate], "body", [turn, goes_on, x], [goes_on, y])

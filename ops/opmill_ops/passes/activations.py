@@ -19,7 +19,7 @@ _CUBE = call("pow", _X, 3) | _X * _X * _X
 _TANH_ARGUMENT = ((_X + (_CUBE * _CUBIC | _X * _CUBIC * _X * _X)) * _SLOPE) | (
     _X * _SLOPE * (_X * _CUBIC * _X + 1)
 )
-_FORMS = (
+_FORMS: tuple[tuple[Pattern, str, dict[str, str]], ...] = (
     (_halved_gate(call("erf", _X / math.sqrt(2) | _X * math.sqrt(0.5))), "gelu", {}),
     (_halved_gate(call("tanh", _TANH_ARGUMENT)), "gelu", {"approximate": "tanh"}),
     (_X * call("sigmoid", _X), "silu", {}),

@@ -12,7 +12,7 @@ from opmill_ops.interpreter import run_node
 from opmill_ops.limits import Limits
 from opmill_ops.passes.editor import Editor
 from opmill_ops.trace import Mode, Run, Trace, activate
-from opmill_ops.values import Value, arrays_in, bytes_in, map_arrays
+from opmill_ops.values import Value, bytes_in, evaluate, map_arrays
 
 # How much folding may add to a model, beyond the constants that it replaces.
 MAX_GROWTH_BYTES = 16 << 20
@@ -60,7 +60,7 @@ class FoldConstants:
             self._spent.update(node.outputs)
             return list(values.values())
         # The last link of a chain stays lazy, until the weights that it replaces can be freed.
-        mx.eval(arrays_in(values.values()))
+        evaluate(values.values())
         with activate(Trace(self._run, Mode.FOLD)) as trace:
             results = run_node(node, values, trace)
         freed = bytes_in(constants[name] for name in last_uses if name not in self._spent)
