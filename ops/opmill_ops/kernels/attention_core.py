@@ -75,9 +75,8 @@ def cap_scores(scores: mx.array, softcap: float) -> mx.array:
 
 def open_masked_rows(mask: mx.array) -> tuple[mx.array, mx.array]:
     """The mask with no row that hides every key, and which rows had one to see."""
-    mask = mx.atleast_1d(mask)
-    is_bool = mask.dtype == mx.bool_
-    has_keys = mx.any(mask if is_bool else mask != -math.inf, -1, keepdims=True)
+    is_bool, axes = mask.dtype == mx.bool_, -1 if mask.ndim else None
+    has_keys = mx.any(mask if is_bool else mask != -math.inf, axes, keepdims=True)
     return mx.where(has_keys, mask, is_bool), has_keys
 
 

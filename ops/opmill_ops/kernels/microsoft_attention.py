@@ -149,7 +149,7 @@ def _three_parts(x: mx.array, widths: list[int]) -> list[mx.array]:
     if len(widths) != 3 or sum(widths) != x.shape[-1]:
         detail = f"An axis of {x.shape[-1]} doesn't split into a query, key and value of {widths}."
         raise Invalid(detail, "invalid_shape")
-    return mx.split(x, [widths[0], widths[0] + widths[1]], -1)
+    return list(mx.split(x, [widths[0], widths[0] + widths[1]], -1))
 
 
 def _padding_bias(mask: mx.array | None, key: mx.array, filter_value: float) -> mx.array | None:

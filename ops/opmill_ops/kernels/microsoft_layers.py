@@ -99,23 +99,39 @@ def embed_layer_norm(
 
     The further results are each sample's length by `mask`, and that sum.
     """
-    if ids.ndim != 2 or words is None or positions is None:
-        raise Invalid("Give ids of shape [batch, length], and word and position tables.")
-    total = _embedded(words, ids)
+    tables = (positions, segments, scale, shift)
+    return embed_words(embedded(words, ids), segment_ids, *tables, mask, position_ids, epsilon)
+
+
+def embed_words(
+    total: mx.array,
+    segment_ids: mx.array | None,
+    positions: mx.array | None,
+    segments: mx.array | None,
+    scale: mx.array | None,
+    shift: mx.array | None,
+    mask: mx.array | None,
+    position_ids: mx.array | None,
+    epsilon: float,
+) -> tuple[mx.array, mx.array, mx.array]:
+    """The rest of `embed_layer_norm`, from the words' vectors."""
+    if total.ndim != 3 or positions is None:
+        raise Invalid("Give ids of shape [batch, length], and a position table.", "wrong_inputs")
+    shape = total.shape[:2]
     if position_ids is not None:
-        total = _with_skip(total, _embedded(positions, position_ids), None)
-    elif ids.shape[1] <= positions.shape[0]:
-        total = _with_skip(total, positions[: ids.shape[1]], None)
+        total = _with_skip(total, embedded(positions, position_ids), None)
+    elif shape[1] <= positions.shape[0]:
+        total = _with_skip(total, positions[: shape[1]], None)
     else:
         raise Invalid(f"The model takes up to {positions.shape[0]} tokens.", "index_out_of_range")
     if segment_ids is not None and segments is not None:
-        total = _with_skip(total, _embedded(segments, segment_ids), None)
-    kept = mx.zeros(ids.shape) if mask is None else mx.broadcast_to(mask == 1, ids.shape)
+        total = _with_skip(total, embedded(segments, segment_ids), None)
+    kept = mx.zeros(shape) if mask is None else mx.broadcast_to(mask == 1, shape)
     return layer_norm(total, scale, shift, epsilon=epsilon)[0], kept.sum(1).astype(mx.int32), total
 
 
-def _embedded(table: mx.array, ids: mx.array) -> mx.array:
-    if table.ndim != 2:
+def embedded(table: mx.array | None, ids: mx.array) -> mx.array:
+    if table is None or table.ndim != 2:
         raise Invalid("An embedding table must be a matrix.", "invalid_shape")
     return take(table, guard_index(ids, table.shape[0], negative=False), 0)
 

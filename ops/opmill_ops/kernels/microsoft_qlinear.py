@@ -3,12 +3,11 @@
 Each dequantizes its inputs, runs the float op, and quantizes the result.
 """
 
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, TypeAlias
 
 from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
 from opmill_ops.kernels.activations import leaky_relu, sigmoid
-from opmill_ops.kernels.microsoft_attention import attend_to_projection
 from opmill_ops.kernels.pooling import average_pool_channels_last, global_average_pool_channels_last
 from opmill_ops.kernels.quantize_linear import (
     BYTES,
@@ -18,17 +17,18 @@ from opmill_ops.kernels.quantize_linear import (
     quantize_values,
     scalar,
 )
-from opmill_ops.kernels.quantized_products import OtherByte, matmul_integer_to_float
 from opmill_ops.kernels.sliding import AutoPad, each_sample, to_channels_first, to_channels_last
 from opmill_ops.kernels.softmax import softmax, softmax_v11
 from opmill_ops.op import op
-from opmill_ops.params import Bool, Float, Index, Own, Positive, Size, Takes
+from opmill_ops.params import Bool, Own, Positive, Size, Takes
 from opmill_ops.values import dtype_of
 
 ByteOrScale: TypeAlias = Own[Annotated[mx.array, Takes((*BYTES, "float32"))]]
 
 
-def _real(codes: mx.array | None, scale: mx.array | None, zero_point: mx.array | None) -> mx.array:
+def real_values(
+    codes: mx.array | None, scale: mx.array | None, zero_point: mx.array | None
+) -> mx.array:
     if codes is None:
         raise Invalid("A quantized input is missing.", "wrong_inputs")
     return dequantize_values(codes, *_parameters(scale, zero_point))
@@ -61,7 +61,7 @@ def qlinear_add(
     /,
 ) -> mx.array:
     """Add quantized tensors, and quantize the sum."""
-    y = _real(a, a_scale, a_zero_point) + _real(b, b_scale, b_zero_point)
+    y = real_values(a, a_scale, a_zero_point) + real_values(b, b_scale, b_zero_point)
     return _codes(y, y_scale, y_zero_point, a)
 
 
@@ -78,7 +78,7 @@ def qlinear_mul(
     /,
 ) -> mx.array:
     """Multiply quantized tensors, and quantize the product."""
-    y = _real(a, a_scale, a_zero_point) * _real(b, b_scale, b_zero_point)
+    y = real_values(a, a_scale, a_zero_point) * real_values(b, b_scale, b_zero_point)
     return _codes(y, y_scale, y_zero_point, a)
 
 
@@ -96,7 +96,9 @@ def qlinear_where(
     /,
 ) -> mx.array:
     """Choose between quantized tensors, and quantize the choice."""
-    y = mx.where(condition, _real(a, a_scale, a_zero_point), _real(b, b_scale, b_zero_point))
+    y = mx.where(
+        condition, real_values(a, a_scale, a_zero_point), real_values(b, b_scale, b_zero_point)
+    )
     return _codes(y, y_scale, y_zero_point, a)
 
 
@@ -107,7 +109,7 @@ def qlinear_concat(
     """Join quantized tensors, each given as its codes, scale and zero point."""
     if not inputs or len(inputs) % 3:
         raise Invalid("Give codes, a scale and a zero point for each tensor.", "wrong_inputs")
-    parts = [_real(*inputs[start : start + 3]) for start in range(0, len(inputs), 3)]
+    parts = [real_values(*inputs[start : start + 3]) for start in range(0, len(inputs), 3)]
     return _codes(mx.concatenate(parts, axis), y_scale, y_zero_point, y_zero_point)
 
 
@@ -121,7 +123,7 @@ def qlinear_sigmoid(
     /,
 ) -> mx.array:
     """`sigmoid` of a quantized tensor, quantized."""
-    return _codes(sigmoid(_real(x, x_scale, x_zero_point)), y_scale, y_zero_point, x)
+    return _codes(sigmoid(real_values(x, x_scale, x_zero_point)), y_scale, y_zero_point, x)
 
 
 @op("com.microsoft.QLinearLeakyRelu", differentiable=False)
@@ -136,7 +138,7 @@ def qlinear_leaky_relu(
     alpha: float = 0.01,
 ) -> mx.array:
     """`leaky_relu` of a quantized tensor, quantized."""
-    y = leaky_relu(_real(x, x_scale, x_zero_point), alpha=alpha)
+    y = leaky_relu(real_values(x, x_scale, x_zero_point), alpha=alpha)
     return _codes(y, y_scale, y_zero_point, x)
 
 
@@ -153,7 +155,7 @@ def qlinear_softmax(
     opset: int = 13,
 ) -> mx.array:
     """`softmax` of a quantized tensor, quantized."""
-    y = (softmax if opset >= 13 else softmax_v11)(_real(x, x_scale, x_zero_point), axis=axis)
+    y = (softmax if opset >= 13 else softmax_v11)(real_values(x, x_scale, x_zero_point), axis=axis)
     return _codes(y, y_scale, y_zero_point, x)
 
 
@@ -169,7 +171,7 @@ def qlinear_global_average_pool(
     channels_last: bool = False,
 ) -> mx.array:
     """`global_average_pool` of a quantized tensor, quantized."""
-    real = _real(x if channels_last else to_channels_last(x), x_scale, x_zero_point)
+    real = real_values(x if channels_last else to_channels_last(x), x_scale, x_zero_point)
     y = _codes(global_average_pool_channels_last(real), y_scale, y_zero_point, x)
     return y if channels_last else to_channels_first(y)
 
@@ -193,7 +195,7 @@ def qlinear_average_pool(
 ) -> mx.array:
     """`average_pool` of a quantized tensor, quantized."""
     means = average_pool_channels_last(
-        _real(x if channels_last else to_channels_last(x), x_scale, x_zero_point),
+        real_values(x if channels_last else to_channels_last(x), x_scale, x_zero_point),
         kernel_shape=kernel_shape,
         strides=strides,
         pads=pads,
@@ -203,42 +205,3 @@ def qlinear_average_pool(
     )
     y = _codes(means, y_scale, y_zero_point, x)
     return y if channels_last else to_channels_first(y)
-
-
-@op("com.microsoft.QAttention", differentiable=False)
-def quantized_attention(
-    x: Byte,
-    weights: OtherByte,
-    bias: Float,
-    x_scale: Float,
-    weight_scale: Float,
-    mask: Index | None = None,
-    x_zero_point: Byte | None = None,
-    weight_zero_point: OtherByte | None = None,
-    past: Float | None = None,
-    /,
-    *,
-    num_heads: Positive,
-    unidirectional: bool = False,
-    scale: float = 0,
-    mask_filter_value: float = -10_000,
-    do_rotary: Literal[0] = 0,
-    past_present_share_buffer: Literal[0] = 0,
-    output_count: int = 1,
-) -> tuple[mx.array, ...]:
-    """`projected_attention`, with a quantized input and quantized weights."""
-    projection = matmul_integer_to_float(
-        x, weights, x_scale, weight_scale, x_zero_point, weight_zero_point, bias
-    )
-    return attend_to_projection(
-        projection,
-        mask,
-        past,
-        None,
-        heads=num_heads,
-        widths=None,
-        causal=unidirectional,
-        scale=scale,
-        filter_value=mask_filter_value,
-        gives_present=output_count > 1,
-    )

@@ -72,13 +72,33 @@ def quantized_matmul(
             "invalid_shape",
         )
     rows = x.reshape(x.size // ins, ins)
-    # On a CPU, BLAS repays the unpacking from the second row. With one group in a row, CUDA would
-    # round float32 to TF32.
-    if x.size and ins > group_size and (on_gpu() or rows.shape[0] == 1):
+    if not on_gpu() and rows.shape[0] > 1:
+        y = _by_blas(rows, weights, scales, biases, bits)
+    # With one group in a row, CUDA's kernel would round float32 to TF32.
+    elif x.size and ins > group_size:
         y = mx.quantized_matmul(rows, weights, scales, biases, True, group_size, bits)
     else:
         y = rows @ unpack_weights(weights, scales, biases, bits=bits, group_size=group_size).T
     return (y if addend is None else y + addend).reshape(*x.shape[:-1], outs)
+
+
+def _by_blas(
+    x: mx.array, weights: mx.array, scales: mx.array, biases: mx.array, bits: int
+) -> mx.array:
+    """On a CPU, MLX's kernel takes as long for each row as this does for a dozen.
+
+    The codes at one place in each byte make a matrix of their own, which unpacks with SIMD.
+    """
+    (outs, groups), places, middle = scales.shape, 8 // bits, 1 << (bits - 1)
+    reserve((outs, x.shape[1]), 8)
+    data = weights.view(mx.uint8).reshape(outs, groups, -1)
+    # The codes count from their middle, so that the terms don't cancel.
+    y = mx.unflatten(x, 1, (groups, -1)).sum(2) @ (biases + middle * scales).T
+    for place in range(places):
+        codes = (data >> place * bits) & ((1 << bits) - 1) if places > 1 else data
+        matrix = (codes - middle).view(mx.int8) * scales[..., None]
+        y = y + x[:, place::places] @ matrix.flatten(1).T
+    return y
 
 
 def _matrix_shape(

@@ -2,7 +2,16 @@ import numpy as np
 import pytest
 
 from opmill_ops.errors import Invalid
-from tests.ops.kernels.single_node import check_node, normal, pick, run_node, seeded, sizes
+from tests.ops.kernels.single_node import (
+    check_node,
+    integers,
+    normal,
+    pick,
+    run_node,
+    scales,
+    seeded,
+    sizes,
+)
 
 
 @seeded(8)
@@ -38,6 +47,15 @@ def test_embed_layer_normalization(rng):
         tensors[position] = None
     options = {"fed": (0, 1, 7, 8), "outputs": ("y", "lengths", "sum")}
     check_node("com.microsoft.EmbedLayerNormalization", tensors, **options)
+
+
+@seeded(4)
+def test_quantized_embed_layer_normalization(rng):
+    tensors, dtype = embedding_tensors(rng, *sizes(rng, 2))[:8], pick(rng, np.uint8, np.int8)
+    tensors[2:7] = [integers(rng, dtype, *table.shape) for table in tensors[2:7]]
+    tensors += [*scales(rng, 5), *integers(rng, dtype, 5)]
+    options = {"fed": (0, 1, 7), "outputs": ("y", "lengths")}
+    check_node("com.microsoft.QEmbedLayerNormalization", tensors, **options)
 
 
 def test_tokens_outside_the_tables_are_refused():

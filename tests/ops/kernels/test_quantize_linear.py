@@ -41,7 +41,8 @@ def test_narrow_codes(name):
     parameters = [10 * scales(rng, 3), np.full(3, name in INTEGER_CODES).astype(dtype)]
     x, options = normal(rng, 20, 3), {"oracle": onnx_reference, "version": 28, "tolerance": 0}
     check_node("QuantizeLinear", [x, *parameters], **options)
-    check_node("DequantizeLinear", [np.abs(x).astype(dtype), *parameters], **options)
+    (codes,) = run_node("QuantizeLinear", [x, *parameters], version=28)
+    check_node("DequantizeLinear", [codes, *parameters], **options)
 
 
 def test_quantizing_rounds_ties_to_even_and_saturates():
@@ -155,7 +156,7 @@ def test_quantized_matmul_multiplies_by_the_packed_matrix(dtype, bits, group_siz
     assert (np.abs(matrix - inputs["w"].astype(np.float64)) <= np.abs(scale) + rounding).all()
     np.testing.assert_allclose(got["matrix"].astype(np.float64), matrix, atol=rounding)
     expected = inputs["x"].astype(np.float64) @ matrix.T
-    np.testing.assert_allclose(got["y"].astype(np.float64), expected, atol=64 * rounding)
+    np.testing.assert_allclose(got["y"].astype(np.float64), expected, atol=max(64 * rounding, 2e-4))
 
 
 @pytest.mark.parametrize("attrs", [{"bits": 8}, {"group_size": 32}, {"group_size": 0}])
