@@ -187,4 +187,4 @@ def test_dynamic_quantize_lstm(rng):
     tensors += [normal(rng, count, batch, hidden), normal(rng, count, batch, hidden), None]
     tensors += [each for _ in "wr" for each in (scales(rng, *lines), np.zeros(lines, np.int8))]
     attrs = {"direction": direction, "hidden_size": hidden, "outputs": ("y", "h", "c")}
-    check_node("com.microsoft.DynamicQuantizeLSTM", tensors, **attrs)
+    check_node("com.microsoft.DynamicQuantizeLSTM", tensors, fed=(0, 5, 6), **attrs)
