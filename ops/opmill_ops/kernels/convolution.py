@@ -11,6 +11,7 @@ from opmill_ops.dtypes import NUMBERS
 from opmill_ops.errors import Invalid
 from opmill_ops.kernels.activations import silu
 from opmill_ops.kernels.convolving import convolve
+from opmill_ops.kernels.fused_linear import widened
 from opmill_ops.kernels.sliding import (
     AutoPad,
     Slide,
@@ -214,7 +215,7 @@ def causal_conv(
         history, to_channels_last(weight), bias, group=channels, dilations=[dilation]
     )
     if activation != "none":
-        y = silu(y.astype(mx.float32)).astype(y.dtype) if y.itemsize == 2 else silu(y)
+        y = silu(widened(y)).astype(y.dtype)
     return to_channels_first(y), to_channels_first(history[:, length:])
 
 

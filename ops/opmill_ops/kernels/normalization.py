@@ -7,6 +7,7 @@ from typing import Any, Literal
 from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
 from opmill_ops.kernels.axes import resolve_axes, resolve_axis
+from opmill_ops.kernels.fused_linear import widened
 from opmill_ops.kernels.numerics import total
 from opmill_ops.kernels.pooling import window_sums
 from opmill_ops.kernels.reductions import mean as average
@@ -17,10 +18,6 @@ from opmill_ops.trace import on_gpu
 
 # ONNX's numbers for dtypes. Statistics are computed in at least float32 whatever this says.
 _STASH_TYPES = {11: mx.float64, 16: mx.bfloat16}
-
-
-def _wide(x: mx.array) -> mx.array:
-    return x.astype(mx.float32) if x.itemsize < 4 else x
 
 
 def _moments(x: mx.array, axes: Sequence[int]) -> tuple[mx.array, mx.array, mx.array]:
@@ -76,7 +73,7 @@ def layer_norm(
     if output_count == 1 and _fits_fused(x, axes, scale, bias):
         y = mx.fast.layer_norm(x.flatten(axes[0]), _flat(scale), _flat(bias), epsilon)
         return (y.reshape(x.shape),)
-    mean, centered, variance = _moments(_wide(x), axes)
+    mean, centered, variance = _moments(widened(x), axes)
     inverse = _inverse_root(variance, epsilon)
     y = centered * inverse if scale is None else centered * inverse * scale
     y = y if bias is None else y + bias
@@ -99,7 +96,7 @@ def rms_norm(
     axes = _trailing_axes(x, axis, scale)
     if _fits_fused(x, axes, scale):
         return mx.fast.rms_norm(x.flatten(axes[0]), _flat(scale), epsilon).reshape(x.shape)
-    wide = _wide(x)
+    wide = widened(x)
     y = wide * _inverse_root(average(mx.square(wide), axes), epsilon)
     return y.astype(x.dtype) if scale is None else (y * scale).astype(scale.dtype)
 
@@ -132,7 +129,7 @@ def batch_norm(
 
     In training, it uses those of the batch, and also gives the updated running ones.
     """
-    wide = _wide(x)
+    wide = widened(x)
     gain, shift, center, spread = _per_channel(wide, channels_last, scale, bias, mean, variance)
     statistics = []
     # Before opset 14, asking for the statistics is what selects training.
