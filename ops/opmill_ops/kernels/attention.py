@@ -15,6 +15,7 @@ from opmill_ops.kernels.attention_core import (
     extend_cache,
     join_heads,
     merge_masks,
+    of_rank,
     open_masked_rows,
     scaled_scores,
     split_heads,
@@ -32,8 +33,7 @@ _TOKENS_AT_ONCE = 64
 
 
 def _attention_rows(*tensors: mx.array | None, **_: Any) -> list[int]:
-    mask = tensors[3] if len(tensors) > 3 else None
-    return [0, 1, 2, 4, 5, 6] + [3] * (mask is not None and mask.ndim == 4)
+    return [0, 1, 2, 4, 5, 6, *of_rank(tensors, 4, 3)]
 
 
 @op("Attention", aliases=("scaled_dot_product_attention",), widen="cpu", rows=_attention_rows)

@@ -1,11 +1,18 @@
 """What the attention ops share. Tensors here are [batch, heads, length, head size]."""
 
 import math
+from collections.abc import Sequence
 
 from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
 from opmill_ops.kernels.softmax import softmax
 from opmill_ops.trace import on_gpu, reserve
+
+
+def of_rank(tensors: Sequence[mx.array | None], rank: int, *positions: int) -> list[int]:
+    """For `rows`: a tensor with fewer axes broadcasts, and its first is not the batch."""
+    given = ((i, each) for i, each in enumerate(tensors) if each is not None)
+    return [i for i, each in given if i in positions and each.ndim == rank]
 
 
 def split_heads(x: mx.array, heads: int) -> mx.array:

@@ -11,6 +11,7 @@ from opmill_ops.kernels.attention_core import (
     extend_cache,
     join_heads,
     merge_masks,
+    of_rank,
     split_heads,
 )
 from opmill_ops.kernels.linalg import affine
@@ -21,17 +22,17 @@ from opmill_ops.trace import require, reserve, variable
 
 
 def _rows_with_mask(tensors: tuple[mx.array | None, ...], mask_at: int, *others: int) -> list[int]:
-    """A mask of ends followed by starts has no row for each sample."""
+    """A mask of ends followed by starts has no row for each sample. Input 5 is a bias."""
     first, mask = tensors[0], tensors[mask_at] if len(tensors) > mask_at else None
     if first is not None and mask is not None and mask.shape[:1] != first.shape[:1]:
         return []
-    return [0, mask_at, *others]
+    return [0, mask_at, *of_rank(tensors, 4, 5), *others]
 
 
 def _projected_rows(*tensors: mx.array | None, output_count: int = 2, **_: Any) -> list[int]:
     # The cache's first axis is not the batch.
     has_past = len(tensors) > 4 and tensors[4] is not None
-    return [] if has_past or output_count > 1 else _rows_with_mask(tensors, 3, 5)
+    return [] if has_past or output_count > 1 else _rows_with_mask(tensors, 3)
 
 
 @op("com.microsoft.Attention", widen="cpu", rows=_projected_rows)
@@ -101,7 +102,7 @@ def attend_to_projection(
 @op(
     "com.microsoft.MultiHeadAttention",
     widen="cpu",
-    rows=lambda *tensors, **_: _rows_with_mask(tensors, 4, 1, 2, 5, 6, 7),
+    rows=lambda *tensors, **_: _rows_with_mask(tensors, 4, 1, 2, 6, 7),
 )
 def multi_head_attention(
     query: Float,

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
 from opmill_ops.kernels import activations
+from opmill_ops.kernels.attention_core import of_rank
 from opmill_ops.kernels.axes import resolve_axis, take
 from opmill_ops.kernels.convolution import conv_channels_last
 from opmill_ops.kernels.linalg import gemm
@@ -75,11 +76,11 @@ def simplified_layer_norm(
     return rms_norm(x, scale, axis=axis, epsilon=epsilon), _inverse_rms(x, axis, epsilon)
 
 
-def _embed_rows(*tensors: mx.array | None, **_: Any) -> list[int]:
-    return [0, 1, 7, 8] if tensors[0] is not None and tensors[0].ndim == 2 else []
-
-
-@op("com.microsoft.EmbedLayerNormalization", widen="cpu", rows=_embed_rows)
+@op(
+    "com.microsoft.EmbedLayerNormalization",
+    widen="cpu",
+    rows=lambda *tensors, **_: of_rank(tensors, 2, 0, 1, 7, 8),
+)
 def embed_layer_norm(
     ids: Index,
     segment_ids: Index | None = None,
@@ -154,7 +155,12 @@ _ACTIVATIONS: dict[Activation, Callable[[mx.array, float, float], mx.array]] = {
 }
 
 
-@op("com.microsoft.FusedConv", pipeline=False, widen="cpu", rows=lambda *_, **__: (0, 3))
+@op(
+    "com.microsoft.FusedConv",
+    pipeline=False,
+    widen="cpu",
+    rows=lambda *tensors, **_: of_rank(tensors, tensors[0].ndim, 0, 3),
+)
 def conv_with_activation(
     x: Float,
     weight: Float,

@@ -5,6 +5,7 @@ from opmill_ops.errors import Invalid
 from tests.ops.kernels.single_node import (
     check_node,
     integers,
+    node_model,
     normal,
     pick,
     run_node,
@@ -12,6 +13,7 @@ from tests.ops.kernels.single_node import (
     seeded,
     sizes,
 )
+from tests.support import model_graph, run_batch, run_graph
 
 
 @seeded(8)
@@ -56,6 +58,15 @@ def test_quantized_embed_layer_normalization(rng):
     tensors += [*scales(rng, 5), *integers(rng, dtype, 5)]
     options = {"fed": (0, 1, 7), "outputs": ("y", "lengths")}
     check_node("com.microsoft.QEmbedLayerNormalization", tensors, **options)
+
+
+def test_ids_that_broadcast_stay_with_their_request_in_a_batch():
+    tensors = embedding_tensors(np.random.default_rng(0), 1, 2)[:7]
+    tensors[1] = np.int32([0])
+    model, inputs = node_model("com.microsoft.EmbedLayerNormalization", tensors, fed=(0, 1))
+    graph, requests = model_graph(model), [inputs, inputs | {"x1": np.int32([1])}]
+    for request, result in zip(requests, run_batch(graph, requests), strict=True):
+        np.testing.assert_allclose(result.outputs["y"], run_graph(graph, request)["y"], atol=1e-5)
 
 
 def test_tokens_outside_the_tables_are_refused():
