@@ -69,7 +69,9 @@ def merge_masks(*masks: mx.array | None) -> mx.array | None:
 def apply_mask(scores: mx.array, mask: mx.array | None) -> mx.array:
     if mask is None:
         return scores
-    return mx.where(mask, scores, -math.inf) if mask.dtype == mx.bool_ else scores + mask
+    # A mask is smaller than the scores, and a CPU adds far faster than it selects.
+    zero = mx.array(0, scores.dtype)
+    return scores + (mx.where(mask, zero, -math.inf) if mask.dtype == mx.bool_ else mask)
 
 
 def scaled_scores(query: mx.array, key: mx.array, scale: float | None) -> mx.array:
