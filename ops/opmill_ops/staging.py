@@ -1,6 +1,7 @@
 """Move one launch's inputs and outputs, by the fastest way that the device has."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,9 @@ from opmill_ops.values import Value, arrays_in, dtype_of, map_arrays, mx_dtype
 
 # A GPU can't so much as view float64.
 _PINNABLE = {DTYPES[name] for name in ORDINARY if name != "float64"}
+# One thread copies a tenth of what the bus can carry, and the GPU waits for it.
+_COPY_THREADS, _THREADED_COPY_BYTES = 4, 4 << 20
+_copiers = ThreadPoolExecutor(_COPY_THREADS)
 
 
 class Staging:
@@ -72,9 +76,20 @@ class PinnedStaging(Staging):
             return None
         self._leases.append(memory)
         target = memory.view(first.dtype).reshape(len(rows), *first.shape)
+        _copy_rows(target, rows)
+        return pinned.upload(memory, shape, mx_dtype(first.dtype))
+
+
+def _copy_rows(target: HostArray, rows: Sequence[HostArray]) -> None:
+    if target.nbytes < _THREADED_COPY_BYTES:
         for index, row in enumerate(rows):
             target[index] = row
-        return pinned.upload(memory, shape, mx_dtype(first.dtype))
+        return
+    parts = -(-_COPY_THREADS // len(rows))
+    targets, sources = (
+        [part for row in side for part in np.array_split(row, parts)] for side in (target, rows)
+    )
+    list(_copiers.map(np.copyto, targets, sources))
 
 
 def _lease(pool: pinned.Pool, dtype: np.dtype[Any], nbytes: int) -> HostArray | None:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
@@ -11,7 +10,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from opmill import openapi
+from opmill import __version__, openapi
 from opmill.engine.facade import Engine
 from opmill.routes import docs, models, runs, status
 from opmill.settings import Settings
@@ -29,7 +28,7 @@ class App(FastAPI):
     def __init__(self, context: Context) -> None:
         super().__init__(
             title="opmill",
-            version=version("opmill"),
+            version=__version__,
             description="Run tensor pipelines and ONNX models on MLX.",
             openapi_url=None,
             redirect_slashes=False,

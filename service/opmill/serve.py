@@ -27,6 +27,7 @@ from opmill.settings import Settings
 from opmill.store.catalog import Catalog
 from opmill.store.manifest import ONNX_FILE, checksum, read_manifest
 from opmill.store.names import data_file_path
+from opmill.web.protocol import OneWriteProtocol
 from opmill_ops.errors import Invalid, OpmillError
 from opmill_ops.options import ModelOptions
 
@@ -108,7 +109,7 @@ def _configure(settings: Settings, address: Path) -> uvicorn.Config:
     config = uvicorn.Config(
         create_app(settings, Engine(settings, address)),
         loop="uvloop",
-        http="httptools",
+        http=OneWriteProtocol,
         ws="none",
         lifespan="on",
         backlog=_BACKLOG,

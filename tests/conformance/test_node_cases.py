@@ -7,18 +7,18 @@ import pytest
 
 from opmill_ops import conformance, fusion, plan
 from opmill_ops.runner import Runner
-from tests.conformance.cases import cases, passing_cases
+from tests.conformance.cases import cases, passing_cases, shard_of
 from tests.metal import MetalCheck
 from tests.support import DEVICE, LIMITS
 
-SHARDS = 48
+SHARDS = 96
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_exactly_the_listed_cases_fail(shard):
     runner, listed = Runner(LIMITS), conformance.known_failures()
     wrong = {}
-    for case in cases()[shard::SHARDS]:
+    for case in shard_of(cases(), shard, SHARDS):
         failure = conformance.check_case(case, runner, DEVICE)
         if (failure is None) == (case.name in listed):
             wrong[case.name] = failure or "passes, but is listed"

@@ -13,7 +13,7 @@ from onnx.backend.test.runner import Runner as OnnxRunner
 from opmill_ops.conformance import host_value
 from opmill_ops.errors import OpmillError
 from opmill_ops.runner import Job, Runner
-from tests.conformance.cases import passing_cases
+from tests.conformance.cases import passing_cases, shard_of
 from tests.support import DEVICE, LIMITS, model_graph, never_built
 
 SHARDS = 16
@@ -58,7 +58,7 @@ def variants(cases):
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_stored_inputs_and_batches_change_no_answer(shard):
     runner, failures = Runner(LIMITS, builder=never_built), []
-    for case, kept in list(variants(passing_cases()))[shard::SHARDS]:
+    for case, kept in variants(shard_of(passing_cases(), shard, SHARDS)):
         try:
             check_variant(case, kept, runner)
         except (AssertionError, OpmillError) as error:
