@@ -10,7 +10,7 @@ from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
 from opmill_ops.op import op
 from opmill_ops.params import Takes
-from opmill_ops.trace import on_gpu, reserve
+from opmill_ops.trace import on_gpu, require, reserve
 
 Real: TypeAlias = Annotated[mx.array, Takes(("float16", "bfloat16", "float32"), widens=True)]
 Packed: TypeAlias = Annotated[mx.array, Takes(("uint32",))]
@@ -33,6 +33,7 @@ def pack_weights(
             f"{group_size}, not {list(matrix.shape)}.",
             "invalid_shape",
         )
+    require(mx.isfinite(matrix), "The weights must be finite: NaN and infinity have no code.")
     return tuple(mx.quantize(matrix, group_size, bits))
 
 

@@ -164,3 +164,9 @@ def test_quantized_matmul_refuses_other_settings_than_the_weights_have(attrs):
     x, weights = np.ones((1, 128), np.float32), np.ones((4, 16), np.uint32)
     with pytest.raises(Invalid, match="group_size"):
         run_op("quantized_matmul", x, weights, np.ones((4, 2), "f"), np.ones((4, 2), "f"), **attrs)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_weights_that_are_not_finite_are_not_packed(value):
+    with pytest.raises(Invalid, match="finite"):
+        run_op("pack_weights", np.full((1, 64), value, np.float32))
