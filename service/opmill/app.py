@@ -12,8 +12,9 @@ from starlette.types import ASGIApp
 
 from opmill import __version__, openapi
 from opmill.engine.facade import Engine
-from opmill.routes import docs, models, runs, status
+from opmill.routes import docs, models, runs, status, v2
 from opmill.settings import Settings
+from opmill.v2.repository import Repository
 from opmill.web.allocator import recycle_memory
 from opmill.web.context import Context
 from opmill.web.observer import Observer
@@ -21,7 +22,7 @@ from opmill.web.problems import ErrorReplies, route_path
 from opmill.web.security import Guard, allowed_origins, is_public
 
 # Tried in this order, so the busiest come first.
-ROUTERS = (runs.router, models.router, status.router, docs.router)
+ROUTERS = (runs.router, v2.router, models.router, status.router, docs.router)
 
 
 class App(FastAPI):
@@ -37,6 +38,7 @@ class App(FastAPI):
             telemetry={"exclude": lambda scope: is_public(route_path(scope))},
         )
         self.context = context
+        self.repository = Repository(context.engine)
         self.router.routes.extend(route for router in ROUTERS for route in router.routes)
 
     def build_middleware_stack(self) -> ASGIApp:

@@ -10,12 +10,12 @@ import logging
 import uuid
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import add
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -73,6 +73,13 @@ class Histogram:
         return family
 
 
+class RunTotals(NamedTuple):
+    runs: int
+    evaluations: int
+    seconds: dict[str, float]
+    """By phase."""
+
+
 class Metrics:
     """One front end's figures. Several front ends add theirs up through files in one folder."""
 
@@ -89,7 +96,9 @@ class Metrics:
             ("model",),
             (1, 2, 4, 8, 16, 32, 64, 128),
         )
-        self._histograms = (self.requests, self._phases, self._batch_sizes)
+        # Each run adds its share of an evaluation. It is for `run_totals`, and not exposed.
+        self._evaluations = Histogram("", "", ("model",), ())
+        self._histograms = (self.requests, self._phases, self._batch_sizes, self._evaluations)
         self._file: Path | None = None
 
     def observe_run(self, model: str | None, timing: Mapping[str, float], batch_size: int) -> None:
@@ -99,8 +108,18 @@ class Metrics:
         if len(known) >= MAX_MODEL_LABELS and (label,) not in known:
             label = "(other)"
         self._batch_sizes.observe((label,), batch_size)
+        self._evaluations.observe((label,), 1 / batch_size)
         for phase, ms in timing.items():
             self._phases.observe((label, phase[:-3]), ms / 1000)
+
+    def run_totals(self, models: Iterable[str]) -> dict[str, RunTotals]:
+        _, phases, _, shares = self._totals()
+        totals = {}
+        for model in models:
+            runs, evaluations = shares.get((model,), (0, 0))
+            seconds = {phase: sums[-1] for (name, phase), sums in phases.items() if name == model}
+            totals[model] = RunTotals(round(runs), round(evaluations), seconds)
+        return totals
 
     async def share(self, folder: Path) -> None:
         """Keep this front end's figures in `folder`, until cancelled."""
@@ -113,6 +132,7 @@ class Metrics:
         families = [
             histogram.family(series)
             for histogram, series in zip(self._histograms, self._totals(), strict=True)
+            if histogram.name
         ]
         for field, (name, doc) in _ENGINE_COUNTERS.items():
             families.append(CounterMetricFamily(f"opmill_{name}", doc, getattr(engine, field)))

@@ -1,10 +1,18 @@
 """The files that make up an ONNX model on the user's own disk."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from opmill_ops.errors import Invalid, quote
+
+
+def model_name(path: Path) -> str:
+    """`resnet.onnx` is `resnet`, and so are `resnet/model.onnx` and `resnet/1/model.onnx`."""
+    words = [path.stem, *reversed(path.absolute().parent.parts[1:])]
+    name = next((w for w in words if w not in ("model", "onnx") and not w.isdigit()), "model")
+    return re.sub(r"[^A-Za-z0-9._+-]+", "_", name).lstrip(".+-") or "model"
 
 
 def external_data(path: Path) -> dict[str, Path]:

@@ -10,6 +10,7 @@ from pydantic.json_schema import models_json_schema
 
 from opmill import catalog
 from opmill.schemas import replies, requests
+from opmill.v2 import schemas as v2
 from opmill.web.problems import HEADERS, PROBLEM_JSON, describe_problem
 from opmill.web.routing import reference
 from opmill.web.security import is_public
@@ -23,6 +24,10 @@ _SCHEMAS = (
     requests.SavedPipeline,
     replies.StreamLine,
     replies.Failure,
+    v2.InferRequest,
+    v2.IndexRequest,
+    v2.LoadRequest,
+    v2.InferenceError,
 )
 # What each status means, and a typical code.
 _ERRORS = {
@@ -39,7 +44,7 @@ _ERRORS = {
     504: ("Past the deadline.", "deadline_exceeded"),
 }
 # In the order in which to try them out.
-_TAGS = ("Pipelines", "Models", "Service", "Cleaning up")
+_TAGS = ("Pipelines", "Models", "Service", "Triton", "Cleaning up")
 
 
 def build(app: FastAPI) -> dict[str, Any]:
@@ -77,7 +82,11 @@ def _page_order(item: tuple[str, Any]) -> bool:
 def _complete(path: str, method: str, operation: dict[str, Any]) -> None:
     if not is_public(path):
         operation["security"] = [{"key": []}, {}]
-    if not path.startswith("/v2"):
+    if path.startswith("/v2"):
+        content = {"application/json": {"schema": reference(v2.InferenceError)}}
+        meaning = "An error. Its status means what it does on /v1."
+        operation["responses"]["default"] = {"description": meaning, "content": content}
+    else:
         for status in _statuses(path, method):
             operation["responses"][str(status)] = {
                 "$ref": f"#/components/responses/Problem{status}"

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import re
 import signal
 import socket
 import subprocess
@@ -21,7 +20,7 @@ from opmill.engine.facade import Engine
 from opmill.engine.supervisor import Supervisor
 from opmill.faults import Unavailable
 from opmill.logs import configure_logging
-from opmill.onnx_files import external_data
+from opmill.onnx_files import external_data, model_name
 from opmill.process import Child
 from opmill.settings import Settings
 from opmill.store.catalog import Catalog
@@ -62,13 +61,6 @@ def front_end(argument: tuple[Settings, Path, int]) -> None:
     settings, address, descriptor = argument
     _set_up(settings)
     _run(_configure(settings, address), socket.socket(fileno=descriptor))
-
-
-def model_name(path: Path) -> str:
-    """`resnet.onnx` is `resnet`, and so are `resnet/model.onnx` and `resnet/1/model.onnx`."""
-    words = [path.stem, *reversed(path.absolute().parent.parts[1:])]
-    name = next((w for w in words if w not in ("model", "onnx") and not w.isdigit()), "model")
-    return re.sub(r"[^A-Za-z0-9._+-]+", "_", name).lstrip(".+-") or "model"
 
 
 def _set_up(settings: Settings) -> None:

@@ -72,6 +72,10 @@ class Engine(Management):
     def ready(self) -> bool:
         return self._is_open and self._link.ready.is_set()
 
+    def newest_key(self, name: str) -> int:
+        """Changes whenever the model's newest version does. It loads nothing."""
+        return self._catalog.resolve(name).key
+
     def check_room(self, nbytes: int = 0, count: int = 1) -> None:
         """Raise Overloaded if the queue is full. An empty queue takes whatever the limits allow."""
         link = self._link

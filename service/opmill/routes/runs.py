@@ -6,7 +6,6 @@ from time import perf_counter
 
 import orjson
 from fastapi import APIRouter, Request, Response
-from opentelemetry.trace import get_current_span
 
 from opmill.codec import Encoding
 from opmill.engine.messages import RunRequest, StreamedStep
@@ -26,7 +25,7 @@ from opmill.web.routing import (
     reference,
     request_body,
 )
-from opmill.web.runs import Decoded, decode_run, encode_result, find_model, ms_since, result_size
+from opmill.web.runs import Decoded, decode_run, encode_result, find_model, ms_since, record_run, result_size
 from opmill_ops.errors import Invalid
 
 router = APIRouter(route_class=DirectRoute)
@@ -138,11 +137,7 @@ async def _answer(request: Request, decoded: Decoded, started: float) -> Respons
         return orjson.dumps(reply), reply["timing"]
 
     text, timing = await context.offload(size, encode)
-    context.metrics.observe_run(decoded.run.model, timing, result.batch_size)
-    if "fastapi.telemetry" in request.scope:
-        span = get_current_span()
-        span.set_attributes({f"opmill.{phase}": ms for phase, ms in timing.items()})
-        span.set_attribute("opmill.batch_size", result.batch_size)
+    record_run(request, decoded.run.model, timing, result.batch_size)
     return Timed(text, timing)
 
 

@@ -54,6 +54,14 @@ SAVED_PIPELINE: dict[str, Any] = {
     }
 }
 MODEL_RUN: dict[str, Any] = {"Two rows": {"inputs": {"x": [[1, -2], [0.5, 3]]}}}
+_ROWS = {"name": "x", "datatype": "FP32", "shape": [2, 2], "data": [1, -2, 0.5, 3]}
+INFER: dict[str, Any] = {
+    "Two rows": {"inputs": [_ROWS]},
+    "The two best classes": {
+        "inputs": [_ROWS],
+        "outputs": [{"name": "output", "parameters": {"classification": 2}}],
+    },
+}
 
 
 def onnx_file() -> bytes:

@@ -77,13 +77,14 @@ class Body:
         # A copy is about twenty times quicker than the parsing that `offload` expects.
         return await self._context.offload(self.size // 20, b"".join, chunks)
 
-    async def parse(self, schema: type[ModelT]) -> ModelT:
-        """Read it as JSON, whatever its Content-Type says."""
-        text = await self.read()
+    async def parse(self, schema: type[ModelT], text: bytes | None = None) -> ModelT:
+        """Read it as JSON, whatever its Content-Type says. `text` is a part already read."""
+        if text is None:
+            text = await self.read()
         if not text:
             raise Unreadable("The body is empty. Send a JSON object.", "invalid_json")
-        is_moderate = _SMALL_BYTES < self.size < OFFLOAD_BYTES
-        self.cost = reading_cost(text) if is_moderate else self.size
+        is_moderate = _SMALL_BYTES < len(text) < OFFLOAD_BYTES
+        self.cost = reading_cost(text) if is_moderate else len(text)
         return await self._context.offload(self.cost, self._parse, schema, text)
 
     def _parse(self, schema: type[ModelT], text: bytes) -> ModelT:

@@ -11,50 +11,13 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from opmill import logs
-from opmill.faults import Conflict, EngineFault, Overloaded, Unavailable
-from opmill_ops.errors import (
-    DeadlineExceeded,
-    Invalid,
-    LimitExceeded,
-    NotFound,
-    OpmillError,
-    Unreadable,
-    quote,
-    suggest,
-)
+from opmill.faults import STATUSES, EngineFault, WrongMethod
+from opmill_ops.errors import LimitExceeded, NotFound, OpmillError, quote, suggest
 
 logger = logging.getLogger(__name__)
 
 PROBLEM_JSON = "application/problem+json"
 CLIENT_LEFT = 499  # nginx's status for it; only metrics and logs see it
-
-
-class Unauthorized(OpmillError):
-    code = "unauthorized"
-
-
-class Forbidden(OpmillError):
-    code = "forbidden"
-
-
-class WrongMethod(OpmillError):
-    code = "method_not_allowed"
-
-
-STATUSES: dict[type, int] = {
-    Unreadable: 400,
-    Unauthorized: 401,
-    Forbidden: 403,
-    NotFound: 404,
-    WrongMethod: 405,
-    Conflict: 409,
-    LimitExceeded: 413,
-    Invalid: 422,
-    Overloaded: 429,
-    OpmillError: 500,
-    Unavailable: 503,
-    DeadlineExceeded: 504,
-}
 # Python knows RFC 9110's names for these only from 3.13.
 _RENAMED = {413: "Content Too Large", 422: "Unprocessable Content"}
 HEADERS = {

@@ -25,15 +25,17 @@ class Json(JSONResponse):
 
 
 class Timed(Response):
-    """JSON text, with its timing repeated in `Server-Timing`."""
+    """A run's reply, with its timing in `Server-Timing`."""
 
-    def __init__(self, text: bytes, timing: Mapping[str, float]) -> None:
+    def __init__(
+        self, text: bytes, timing: Mapping[str, float], media_type: bytes = b"application/json"
+    ) -> None:
         self.status_code = 200
         self.background = None
         self.body = text
         metrics = orjson.dumps(timing)[2:-1].replace(b'_ms":', b";dur=").replace(b',"', b", ")
         self.raw_headers = [
-            (b"content-type", b"application/json"),
+            (b"content-type", media_type),
             (b"content-length", b"%d" % len(text)),
             (b"server-timing", metrics),
         ]

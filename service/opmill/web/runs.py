@@ -5,12 +5,16 @@ from collections.abc import Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from opentelemetry.trace import get_current_span
+from starlette.requests import Request
+
 from opmill.codec import Encoding, decode_value
 from opmill.engine.facade import Engine
 from opmill.engine.messages import Declared, Gradients, ModelInfo, RunRequest, RunResult
 from opmill.engine.wire import timed_out
 from opmill.schemas.requests import PipelineRun, Run
 from opmill.settings import Settings
+from opmill.web.context import context_of
 from opmill.web.replies import encode_values, reply_size
 from opmill_ops.errors import OpmillError, quote
 from opmill_ops.limits import Limits
@@ -77,15 +81,31 @@ def encode_result(decoded: Decoded, result: RunResult, started: float) -> dict[s
     if decoded.run.model is not None:
         reply["model"], reply["version"] = decoded.run.model, decoded.run.version
     reply["device"], reply["batch_size"] = result.device, result.batch_size
-    reply["timing"] = {
-        "decode_ms": _in_whole_microseconds(decoded.decode_ms),
+    reply["timing"] = timing_of(result, decoded.decode_ms, encoding_from, started)
+    return reply
+
+
+def timing_of(
+    result: RunResult, decode_ms: float, encoding_from: float, started: float
+) -> dict[str, float]:
+    return {
+        "decode_ms": _in_whole_microseconds(decode_ms),
         "queue_ms": _in_whole_microseconds(result.queue_ms),
         "compile_ms": _in_whole_microseconds(result.compile_ms),
         "execute_ms": _in_whole_microseconds(result.execute_ms),
         "encode_ms": ms_since(encoding_from),
         "total_ms": ms_since(started),
     }
-    return reply
+
+
+def record_run(
+    request: Request, model: str | None, timing: Mapping[str, float], batch_size: int
+) -> None:
+    context_of(request).metrics.observe_run(model, timing, batch_size)
+    if "fastapi.telemetry" in request.scope:
+        span = get_current_span()
+        span.set_attributes({f"opmill.{phase}": ms for phase, ms in timing.items()})
+        span.set_attribute("opmill.batch_size", batch_size)
 
 
 def _in_whole_microseconds(ms: float) -> float:

@@ -9,8 +9,9 @@ from functools import lru_cache
 from pydantic import SecretStr
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from opmill.faults import Forbidden, Unauthorized
 from opmill.settings import Settings
-from opmill.web.problems import Forbidden, Unauthorized, error_response, route_path
+from opmill.web.problems import error_response, route_path
 from opmill_ops.errors import OpmillError, quote
 
 _PUBLIC = re.compile(r"/|(/v2)?/health/(live|ready)|/openapi\.json|/docs(/[\w.-]+)?")

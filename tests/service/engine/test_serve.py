@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from opmill.serve import model_name
+from opmill.onnx_files import model_name
 from tests.service.engine.support import adder, external_adder
 
 psutil = pytest.importorskip("psutil")
