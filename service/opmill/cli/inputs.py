@@ -1,6 +1,7 @@
 """What to run and on what, from the command line's arguments and the files that they name."""
 
 import io
+import re
 import sys
 import zipfile
 import zlib
@@ -23,6 +24,7 @@ from opmill_ops.tensors import HostArray
 Ports = Mapping[str, Mapping[str, Any]]
 
 _NUMPY_STARTS = (b"\x93NUMPY", b"PK")
+_SCALAR = re.compile(r"-?\d[\d.eE+-]*|true|false|null")
 
 
 @dataclass
@@ -148,8 +150,7 @@ def _is_file(text: str) -> bool:
 def _is_json(text: str) -> bool:
     """Whether an argument is a value, and not the name of a file that is missing."""
     text = text.strip()
-    is_number = not text.strip("0123456789.eE+-")
-    return text.startswith(("[", "{")) or is_number or text in ("true", "false", "null")
+    return text.startswith(("[", "{")) or _SCALAR.fullmatch(text) is not None
 
 
 def _is_tensor(document: Mapping[str, Any], ports: Ports) -> bool:

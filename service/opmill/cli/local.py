@@ -1,4 +1,4 @@
-"""Commands that use this machine's own device: `serve` and `doctor`."""
+"""Commands that use this machine's own device."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,19 +11,22 @@ from opmill.cli.text import plain
 if TYPE_CHECKING:
     from opmill.settings import Settings
 
+Host = Annotated[str | None, typer.Option(help="By default loopback. Any other needs a key.")]
+Port = Annotated[int | None, typer.Option(help="By default 8000.")]
+ModelsDir = Annotated[Path | None, typer.Option(help="The model store, or a Triton repository.")]
+Key = Annotated[str | None, typer.Option(help="The key that clients must send.")]
+
 
 def serve(
     model_files: Annotated[
         list[Path] | None,
         typer.Argument(exists=True, dir_okay=False, help="ONNX files to store first."),
     ] = None,
-    host: Annotated[str | None, typer.Option(help="Any but loopback needs a key.")] = None,
-    port: Annotated[int | None, typer.Option(help="By default 8000; 0 picks a free one.")] = None,
-    models_dir: Annotated[
-        Path | None, typer.Option(help="The model store, or a Triton repository.")
-    ] = None,
+    host: Host = None,
+    port: Port = None,
+    models_dir: ModelsDir = None,
     device: Device = None,
-    api_key: Annotated[str | None, typer.Option(help="The key that clients must send.")] = None,
+    api_key: Key = None,
     workers: Annotated[int | None, typer.Option(help="Front ends for the one engine.")] = None,
 ) -> None:
     """Start the service. Every setting is also an OPMILL_* environment variable."""

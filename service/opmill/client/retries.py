@@ -26,7 +26,9 @@ class Retries:
 
     def after_refusal(self, response: httpx.Response) -> float:
         asked = _seconds(response.headers.get("Retry-After", ""))
-        is_safe = response.status_code in RETRIED_STATUSES or (self._is_pure and _was_lost(response))
+        is_safe = response.status_code in RETRIED_STATUSES or (
+            self._is_pure and _was_lost(response)
+        )
         if not is_safe or asked > LONGEST_PAUSE_SECONDS or self._used >= self._allowed:
             raise read_error(response)
         return asked + self._back_off()

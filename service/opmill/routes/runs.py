@@ -25,7 +25,15 @@ from opmill.web.routing import (
     reference,
     request_body,
 )
-from opmill.web.runs import Decoded, decode_run, encode_result, find_model, ms_since, record_run, result_size
+from opmill.web.runs import (
+    Decoded,
+    decode_run,
+    encode_result,
+    find_model,
+    ms_since,
+    record_run,
+    result_size,
+)
 from opmill_ops.errors import Invalid
 
 router = APIRouter(route_class=DirectRoute)

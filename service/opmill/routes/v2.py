@@ -19,7 +19,7 @@ from opmill.web.context import context_of
 from opmill.web.disconnect import WhileConnected
 from opmill.web.replies import Json, Timed
 from opmill.web.routing import DirectRoute, json_content, parameters, request_body
-from opmill.web.runs import ms_since, record_run, timing_of
+from opmill.web.runs import in_time, ms_since, record_run, timing_of
 from opmill_ops.errors import Unreadable
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -200,13 +200,16 @@ async def _read_inference(request: Request) -> tuple[Inference, float]:
         is_raw = length == 0 and len(text) > 0
         spec = None if is_raw else await body.parse(schemas.InferRequest, text[:length])
         parse_ms = ms_since(body.read_at)
-        signature = await _find(request)
+        timeout_ms = spec.timeout_ms if spec else None
+        with WhileConnected(request.receive):
+            signature, timeout_ms = await in_time(_find(request), timeout_ms)
         found = perf_counter()  # loading the model is no part of decoding
         spec = spec or inference.describe_raw(signature, len(text))
         binary = memoryview(text)[length:]
         asked = await context.offload(
             body.cost, inference.decode_request, spec, binary, signature, context.limits
         )
+    asked.run.timeout_ms = timeout_ms
     return asked, parse_ms + ms_since(found)
 
 

@@ -84,7 +84,6 @@ def decode_request(
         outputs=sorted(names) if len(names) < len(signature.outputs) else None,
         device=options.device,
         seed=options.seed,
-        timeout_ms=options.timeout / 1000 or None,
     )
     return Inference(run, wanted, spec.id, signature.is_batched)
 

@@ -52,6 +52,10 @@ class InferRequest(BaseModel):
     outputs: Items[RequestedOutput] | None = Field(None, max_length=_MOST_TENSORS)
     parameters: InferParameters | None = None
 
+    @property
+    def timeout_ms(self) -> float | None:
+        return (self.parameters.timeout / 1000 or None) if self.parameters else None
+
 
 class TensorMetadata(BaseModel):
     name: str

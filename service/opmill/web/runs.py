@@ -1,9 +1,9 @@
 """From a run as clients write it to the engine's, and from its result to the reply."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from opentelemetry.trace import get_current_span
 from starlette.requests import Request
@@ -20,6 +20,8 @@ from opmill_ops.errors import OpmillError, quote
 from opmill_ops.limits import Limits
 from opmill_ops.tensors import HostValue
 
+T = TypeVar("T")
+
 _UNDECLARED = Declared("")
 
 
@@ -34,17 +36,20 @@ def ms_since(start: float) -> float:
 
 
 async def find_model(engine: Engine, name: str, version: int | None, spec: Run) -> ModelInfo:
-    """The model may have to load first, and that time comes out of the run's `timeout_ms`."""
-    if spec.timeout_ms is None:
-        return await engine.describe(name, version)
+    model, spec.timeout_ms = await in_time(engine.describe(name, version), spec.timeout_ms)
+    return model
+
+
+async def in_time(finding: Awaitable[T], timeout_ms: float | None) -> tuple[T, float | None]:
+    """A model may have to load first, which comes out of the run's time. Adds what is left."""
+    if timeout_ms is None:
+        return await finding, None
     started = perf_counter()
     try:
-        async with asyncio.timeout(spec.timeout_ms / 1000):
-            model = await engine.describe(name, version)
+        async with asyncio.timeout(timeout_ms / 1000):
+            return await finding, timeout_ms - ms_since(started)
     except TimeoutError:
         raise timed_out() from None
-    spec.timeout_ms -= ms_since(started)
-    return model
 
 
 def decode_run(spec: Run, model: ModelInfo | None, limits: Limits) -> RunRequest:

@@ -46,11 +46,8 @@ def test_arrays_come_back_as_they_went(any_client, server, encoding):
     results = api.batch([{"steps": ["identity"], "inputs": {"x": x}} for x in arrays])
     for x, result in zip(arrays, results, strict=True):
         found = result["output"]
-        assert (found.dtype.name, found.shape, found.tolist().__repr__()) == (
-            x.dtype.name,
-            x.shape,
-            x.tolist().__repr__(),
-        )
+        assert (found.dtype.name, found.shape) == (x.dtype.name, x.shape)
+        assert found.tobytes() == x.astype(found.dtype).tobytes()
         assert found.flags.writeable
 
 
@@ -73,11 +70,15 @@ def test_lists_steps_and_options(api):
     assert result.gradients["x"].tolist() == [[1, 0], [1, 1]]
 
 
-def test_quantized_tensors_and_sequences(api):
+def test_quantized_tensors_and_sequences(api, tmp_path):
     quantized = api.run(["quantize"], {"x": X})["output"]
     assert isinstance(quantized, opmill.Quantized)
     np.testing.assert_allclose(api.run(["dequantize"], {"q": quantized})["output"], X, atol=0.02)
-    sequence = api.run(["identity"], {"s": [X, X[0]]})["output"]
+    same = model_file("(seq(float[]) s) => (seq(float[]) t) { t = Identity(s) }")
+    (tmp_path / "m.onnx").write_bytes(same)
+    api.push("py-sequence", tmp_path / "m.onnx")
+    assert api.run("py-sequence", {"s": []})["t"] == []
+    sequence = api.run("py-sequence", {"s": [X, X[0]]})["t"]
     assert [item.tolist() for item in sequence] == [X.tolist(), X[0].tolist()]
 
 

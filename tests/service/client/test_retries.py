@@ -89,7 +89,9 @@ def test_a_dropped_run_is_sent_again_but_not_a_dropped_change(scripted, tmp_path
     dropped = [httpx.RemoteProtocolError("closed"), httpx.ReadError("reset")]
     dropped += [httpx.Response(500, text="A replica died."), httpx.Response(502)]
     assert scripted(*dropped, OK)[0].run("m").device == "cpu"
-    assert len(list(scripted(*dropped, httpx.Response(200, text=f"{OK.text}\n"))[0].stream([]))) == 1
+    assert (
+        len(list(scripted(*dropped, httpx.Response(200, text=f"{OK.text}\n"))[0].stream([]))) == 1
+    )
     (file := tmp_path / "m.onnx").write_bytes(b"weights")
     with pytest.raises(opmill.Unreachable):
         scripted(*dropped)[0].push("m", file)

@@ -38,7 +38,9 @@ def test_a_raw_tensor_takes_its_shape_from_the_model(client):
     length = int(response.headers[LENGTH])
     assert json.loads(response.content[:length])["outputs"][0]["shape"] == [1, 3, 2]
     assert response.content[length:] == (-x).tobytes()
-    assert "20 were sent" in error_of(client.post(INFER, content=b"0" * 20, headers={LENGTH: "0"}), 422)
+    assert "20 were sent" in error_of(
+        client.post(INFER, content=b"0" * 20, headers={LENGTH: "0"}), 422
+    )
 
 
 def test_nested_data_and_fields_of_other_servers_are_taken(client):

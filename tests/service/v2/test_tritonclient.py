@@ -47,7 +47,9 @@ output [ { name: "y" data_type: TYPE_FP32 dims: [ 1 ] reshape { } } ]
 """
 RESHAPED = """(float[n, m, 2, 2] x, float[n] k) => (float[n] y) <int64[3] axes = {1, 2, 3}>
     { s = ReduceSum<keepdims=0>(x, axes)  y = Mul(s, k) }"""
-PAIR = "(float[n] a, float[n] b) => (float[n] sum, float[n] gap) { sum = Add(a, b) gap = Sub(a, b) }"
+PAIR = (
+    "(float[n] a, float[n] b) => (float[n] sum, float[n] gap) { sum = Add(a, b) gap = Sub(a, b) }"
+)
 REPOSITORY = {
     "pets/config.pbtxt": PETS_CONFIG.encode(),
     "pets/labels.txt": "cat\r\ndog: big\r\nfauve é\r\n".encode(),
