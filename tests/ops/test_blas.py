@@ -9,7 +9,8 @@ pytestmark = pytest.mark.skipif(not find_spec("scipy_openblas32"), reason="for L
 PRODUCT = """
 from opmill_ops.backend import BLAS, mx
 a = mx.arange(6).reshape(2, 3)
-print(BLAS.split()[0], *[(a.astype(t) @ a.T.astype(t)).sum().item() for t in (mx.float32, mx.float64)])
+sums = [(a.astype(t) @ a.T.astype(t)).sum().item() for t in (mx.float32, mx.float64)]
+print(BLAS.split()[0], *sums)
 """
 
 

@@ -11,10 +11,12 @@ from functools import reduce
 from typing import TypeAlias
 
 from opmill_ops.backend import mx
+from opmill_ops.kernels.branches import is_differentiating
 from opmill_ops.kernels.integer_products import bounded_matmul
 from opmill_ops.kernels.linalg import affine
 from opmill_ops.kernels.sliding import Slide, padded, spaced, windows
 from opmill_ops.trace import is_known, on_gpu, reserve
+from opmill_ops.views import reshaped
 
 Multiply: TypeAlias = Callable[[mx.array, mx.array], mx.array]
 
@@ -24,6 +26,8 @@ GPU_PIECE_BYTES = 256 << 20
 MAX_PIECES = 256
 # MLX holds about this many pieces at once.
 LIVE_PIECES = 32
+# On CUDA, small kernels over many channels go to one matmul.
+MAX_GEMM_TAPS, MIN_GEMM_CHANNELS = 9, 32
 # Up to this many taps, a depthwise convolution is a sum of shifted inputs.
 MAX_SHIFTS = 64
 # MLX holds about this many of them at once.
@@ -35,6 +39,8 @@ def convolve(
 ) -> mx.array:
     if x.size == 0 or weight.size == 0:
         y = _zeros(x, weight, slides, x.dtype)
+    elif suits_one_gemm(x, weight, slides, group):
+        return by_one_gemm(x, weight, bias, slides)
     elif group == 1 and all(slide.kernel == 1 for slide in slides):
         seen = _shifted(padded(x, slides), slides, [0] * len(slides))
         return affine(x if seen is x else _dense(seen), weight.flatten(1).T, bias)
@@ -61,6 +67,40 @@ def convolve_integers(
     if _is_small_depthwise(weight, group) and MAX_SHIFTS * bound <= 1 << 24:
         return _by_shifts(x, weight, slides).astype(mx.int32)
     return _by_matmul(x, weight, slides, group, lambda a, b: bounded_matmul(a, b, bound))
+
+
+def suits_one_gemm(x: mx.array, weight: mx.array, slides: Sequence[Slide], group: int) -> bool:
+    """cuDNN has true float32 only with channels first, so it would transpose three tensors."""
+    is_plain = group == 1 and x.dtype == mx.float32 and x.size > 0 and not is_differentiating()
+    taps, places = math.prod(s.kernel for s in slides), math.prod(s.stops for s in slides)
+    is_deep = taps <= MAX_GEMM_TAPS and min(len(weight), x.shape[-1]) >= MIN_GEMM_CHANNELS
+    fits = len(x) * places * taps * x.shape[-1] * x.itemsize <= GPU_PIECE_BYTES
+    return on_cuda() and is_plain and is_deep and fits
+
+
+def on_cuda() -> bool:
+    return on_gpu() and mx.cuda.is_available()
+
+
+def by_one_gemm(
+    x: mx.array,
+    weight: mx.array,
+    bias: mx.array | None,
+    slides: Sequence[Slide],
+    around: Callable[[mx.array], mx.array] = lambda x: x,
+) -> mx.array:
+    """`around` works on each element of the input and of the result, and must keep zeros."""
+    view = windows(x, slides)
+    reserve(view.shape, x.itemsize)
+    if is_known(weight):
+        # The plan then holds the view, and need not make it on each run.
+        with mx.stream(mx.cpu):
+            matrix = weight.flatten(1).T
+        mx.eval(matrix)
+    else:
+        matrix = weight.flatten(1).T
+    y = around(affine(around(view).reshape(-1, len(matrix)), matrix, bias))
+    return reshaped(y, (*view.shape[: len(slides) + 1], len(weight)))
 
 
 def by_mlx(x: mx.array, weight: mx.array, slides: Sequence[Slide], group: int) -> mx.array:

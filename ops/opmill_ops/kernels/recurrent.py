@@ -21,6 +21,7 @@ from opmill_ops.kernels.activations import (
 from opmill_ops.kernels.recurrence import Direction, Recurrence, State
 from opmill_ops.op import op
 from opmill_ops.params import Float, Index, Positive
+from opmill_ops.trace import current
 
 Activation: TypeAlias = Callable[[mx.array], mx.array]
 Threshold: TypeAlias = Annotated[float, Field(gt=0)]
@@ -72,6 +73,11 @@ def gate_functions(
     return [partial(apply, role) for role in range(len(defaults))]
 
 
+def _plus_product(step: mx.array, h: mx.array, r: mx.array) -> mx.array:
+    # MLX can't batch an addmm whose addend alone differs between requests, as at the first step.
+    return mx.addmm(step, h, r) if current().run.batch_size == 1 else step + h @ r
+
+
 def _clipped(function: Activation, clip: float | None) -> Activation:
     return function if clip is None else lambda x: function(mx.clip(x, -clip, clip))
 
@@ -100,7 +106,7 @@ def rnn(
     (f,) = gate_functions(layer, ["tanh"], activations, activation_alpha, activation_beta)
     f = _clipped(f, clip)
     return layer.run(
-        lambda step, state, r: [f(mx.addmm(step, state[0], r))], mx.add(*layer.biases())
+        lambda step, state, r: [f(_plus_product(step, state[0], r))], mx.add(*layer.biases())
     )
 
 
@@ -192,7 +198,7 @@ def run_lstm(
     sights = None if peepholes is None else mx.split(peepholes[:, None], 3, -1)
 
     def cell(step: mx.array, state: State, r: mx.array) -> State:
-        sums = mx.split(mx.addmm(step, before_product(state[0]), r), 4, -1)
+        sums = mx.split(_plus_product(step, before_product(state[0]), r), 4, -1)
 
         def gate(index: int, memory: mx.array) -> mx.array:
             return f(sums[index] if sights is None else sums[index] + sights[index] * memory)

@@ -151,7 +151,8 @@ def padded(x: mx.array, slides: Sequence[Slide], value: float = 0) -> mx.array:
 
 def windows(x: mx.array, slides: Sequence[Slide]) -> mx.array:
     """A view of shape [batch, *stops, *kernel, channels], with zeros for padding."""
-    x = mx.contiguous(padded(x, slides))
+    wider = padded(x, slides)
+    x = mx.contiguous(x) if wider is x else wider
     steps = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
     moves = [(s.stops, s.stride * step) for s, step in zip(slides, steps[1:], strict=False)]
     taps = [(s.kernel, s.dilation * step) for s, step in zip(slides, steps[1:], strict=False)]

@@ -16,8 +16,8 @@ from opmill_ops.values import mx_dtype
 
 # The ops that hold a network's weights.
 _LAYERS = names(
-    "fused_linear matmul gemm fused_matmul gemm_with_activation projected_attention conv "
-    "conv_channels_last conv_with_activation conv_transpose conv_transpose_channels_last"
+    "fused_linear fused_conv matmul gemm fused_matmul gemm_with_activation projected_attention "
+    "conv conv_channels_last conv_with_activation conv_transpose conv_transpose_channels_last"
 )
 _POOLS = names("max_pool average_pool global_average_pool global_max_pool")
 # Each of these sums in float32, if it sums at all.

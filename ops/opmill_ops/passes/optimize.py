@@ -4,6 +4,7 @@ from opmill_ops.limits import Limits
 from opmill_ops.passes.activations import fuse_activations
 from opmill_ops.passes.attention import fuse_attention
 from opmill_ops.passes.batch_norm import fold_batch_norm
+from opmill_ops.passes.bottlenecks import fuse_bottlenecks
 from opmill_ops.passes.channels_last import keep_channels_last
 from opmill_ops.passes.duplicates import merge_duplicates
 from opmill_ops.passes.editor import Rewriter
@@ -39,6 +40,7 @@ def optimize(rewriter: Rewriter, limits: Limits) -> None:
         keep_channels_last,
         merge_transposes,
         fuse_linear,
+        fuse_bottlenecks,
         merge_projections,
         split_heads_together,
         move_biases_to_norms,

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from opmill_ops.kernels import convolving
 from tests.ops.passes.blocks import gelu
-from tests.ops.passes.sketch import Sketch
+from tests.ops.passes.sketch import Sketch, assert_same
+from tests.support import run_graph, run_onnxruntime
 
 
 def batch_norm(x, channels=4, **attrs):
@@ -98,3 +100,29 @@ def test_tensorflows_transposes_cancel():
     s = Sketch()
     y = conv(s.random(1, 5, 6, 4).Transpose(perm=[0, 3, 1, 2])).Transpose(perm=[0, 2, 3, 1])
     assert s.check(y.Relu())["ops"] == {"conv_channels_last": 1, "relu": 1}
+
+
+@pytest.mark.parametrize("as_one_gemm", [False, True])
+@pytest.mark.parametrize("attrs", [{}, {"strides": [2, 1]}, {"dilations": [1, 2]}])
+def test_a_bottleneck_takes_in_its_relus(attrs, as_one_gemm, monkeypatch):
+    s = Sketch()
+    x = s.random(2, 32, 5, 6).Conv(s.weight(32, 32, 1, 1), s.weight(32)).Relu()
+    y = x.Conv(s.weight(40, 32, 3, 3), s.weight(40), pads=[1, 0, 2, 1], **attrs).Relu()
+    (expected,) = run_onnxruntime(s.onnx(y), s.inputs)
+    monkeypatch.setattr(convolving, "on_cuda", lambda: as_one_gemm)
+    assert s.check(y)["ops"] == {"transpose": 2, "fused_linear": 1, "fused_conv": 1}
+    assert_same(run_graph(s.prepared(y).graph, s.inputs), {y.name: expected})
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        lambda x: [y := conv(x, 1).Relu(), conv(y).Relu()],
+        lambda x: [y := conv(conv(x, 1).Relu()), y.Relu()],
+        lambda x: [conv(conv(x, 1).Sigmoid()).Relu()],
+        lambda x: [conv((conv(x, 1) + conv(x)).Relu()).Relu()],
+    ],
+)
+def test_what_is_nearly_a_bottleneck_stays_right(outputs):
+    s = Sketch()
+    assert "bottleneck" not in s.check(*outputs(s.random(2, 4, 5, 5)))["fused"]
