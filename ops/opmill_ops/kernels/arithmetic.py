@@ -3,13 +3,14 @@
 One operation on halves is already rounded once, so most of these leave halves as they are.
 """
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 
 from opmill_ops.backend import mx
 from opmill_ops.dtypes import INTEGERS
 from opmill_ops.errors import Invalid
-from opmill_ops.kernels.branches import larger, smaller
+from opmill_ops.kernels.branches import larger, select, smaller
 from opmill_ops.op import op
 from opmill_ops.params import Float, Number, Own
 from opmill_ops.trace import is_known, read, require
@@ -139,7 +140,10 @@ def add_n(*tensors: Number) -> mx.array:
 @op("Mean")
 def mean_n(*tensors: Float) -> mx.array:
     """The mean of several tensors, element by element."""
-    return add_n(*tensors) / len(tensors)
+    sums = add_n(*tensors)
+    # Dividing first rounds more often, but can't overflow.
+    shares = add_n(*(tensor / len(tensors) for tensor in tensors))
+    return select(mx.abs(sums) < math.inf, sums / len(tensors), shares)
 
 
 def _some(tensors: Sequence[mx.array]) -> Sequence[mx.array]:

@@ -6,7 +6,7 @@ from opmill_ops.backend import mx
 from opmill_ops.kernels.axes import resolve_axes
 from opmill_ops.kernels.fused_linear import as_matrix, widened
 from opmill_ops.kernels.normalization import layer_norm, rms_norm
-from opmill_ops.kernels.reductions import mean
+from opmill_ops.kernels.reductions import average
 from opmill_ops.op import op
 from opmill_ops.params import Float
 from opmill_ops.views import reshaped
@@ -34,7 +34,7 @@ def fused_layer_norm(
 ) -> mx.array:
     if _is_usual(x, axes, scale, bias):
         return reshaped(layer_norm(as_matrix(x), scale, bias, epsilon=epsilon)[0], x.shape)
-    centered = widened(x) - mean(widened(x), resolve_axes(axes, x.ndim))
+    centered = widened(x) - average(widened(x), resolve_axes(axes, x.ndim))
     y = _scaled(centered, scale, axes, epsilon)
     return (y if bias is None else y + bias).astype(x.dtype)
 
@@ -49,6 +49,6 @@ def fused_rms_norm(
 
 
 def _scaled(x: mx.array, scale: mx.array | None, axes: list[int], epsilon: float) -> mx.array:
-    squares = mean(mx.square(x), resolve_axes(axes, x.ndim))
+    squares = average(mx.square(x), resolve_axes(axes, x.ndim))
     y = x / mx.sqrt(squares + mx.array(epsilon, x.dtype))
     return y if scale is None else y * scale

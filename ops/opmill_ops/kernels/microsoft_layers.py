@@ -11,7 +11,7 @@ from opmill_ops.kernels.axes import resolve_axis, take
 from opmill_ops.kernels.convolution import conv_channels_last
 from opmill_ops.kernels.linalg import gemm
 from opmill_ops.kernels.normalization import layer_norm, rms_norm
-from opmill_ops.kernels.reductions import mean as average
+from opmill_ops.kernels.reductions import average
 from opmill_ops.kernels.sliding import AutoPad, to_channels_first, to_channels_last
 from opmill_ops.op import op
 from opmill_ops.params import Float, Index, Own, Positive, Size

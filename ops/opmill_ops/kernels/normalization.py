@@ -10,7 +10,7 @@ from opmill_ops.kernels.axes import resolve_axes, resolve_axis
 from opmill_ops.kernels.fused_linear import widened
 from opmill_ops.kernels.numerics import total
 from opmill_ops.kernels.pooling import window_sums
-from opmill_ops.kernels.reductions import mean as average
+from opmill_ops.kernels.reductions import average
 from opmill_ops.kernels.sliding import each_sample, slides_over
 from opmill_ops.op import op
 from opmill_ops.params import Float, Own, Positive

@@ -59,10 +59,31 @@ def sum_(x: Number, axes: Axes) -> mx.array:
 @reduction("ReduceMean", aliases=("reduce_mean",))
 def mean(x: Number, axes: Axes) -> mx.array:
     """The mean over `axes`, by default over all. Integers round towards zero."""
-    count = math.prod(x.shape[axis] for axis in axes)
+    count = _count(x, axes)
     if not is_float(x):
-        x, count = x.astype(mx.int64 if is_signed(x) else mx.uint64), count or 1
-    return div(total(x, axes), variable(count, x.dtype))
+        x = x.astype(mx.int64 if is_signed(x) else mx.uint64)
+        return div(total(x, axes), variable(count or 1, x.dtype))
+    sums, scale = _scaled_total(x, axes)
+    return sums / (variable(count, x.dtype) * scale)
+
+
+def average(x: mx.array, axes: Axes) -> mx.array:
+    """The mean of floats in one pass, for norms, whose squares overflow long before this sum."""
+    return total(x, axes) / variable(_count(x, axes), x.dtype)
+
+
+def _count(x: mx.array, axes: Axes) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _scaled_total(x: mx.array, axes: Axes) -> tuple[mx.array, mx.array]:
+    """The sums times a scale that keeps them finite, and that scale.
+
+    It is 1 wherever that will do, since a smaller one would lose the smallest values.
+    """
+    sums, small = total(x, axes), variable(0.5 ** _count(x, axes).bit_length(), x.dtype)
+    fits = mx.abs(sums) < math.inf
+    return select(fits, sums, total(x * small, axes)), mx.where(fits, 1, small)
 
 
 @reduction("ReduceProd", aliases=("reduce_prod",))
@@ -109,15 +130,21 @@ def l1_norm(x: Number, axes: Axes) -> mx.array:
 @reduction("ReduceL2", aliases=("norm", "reduce_l2"), cpu_for=INTEGERS)
 def l2_norm(x: Number, axes: Axes) -> mx.array:
     """The Euclidean length over `axes`, by default over all."""
-    squares = sum_square(_real(x), axes)
+    x = _real(x)
+    # A power of two, which rounds nothing, keeps the squares from overflowing or vanishing.
+    edge = variable(2.0 ** (350 if x.dtype == mx.float64 else 45), x.dtype)
+    peak = mx.stop_gradient(max_(mx.abs(x), axes))
+    scale = mx.square(mx.where(peak > edge, 1 / edge, mx.where(peak < 1 / edge, edge, 1)))
+    squares = sum_square(x * scale, axes)
     # The root's slope is infinite at 0.
-    return mx.sqrt(select(squares == 0, 0, squares) if is_differentiating() else squares)
+    return mx.sqrt(select(squares == 0, 0, squares) if is_differentiating() else squares) / scale
 
 
 @reduction("ReduceLogSum", cpu_for=INTEGERS)
 def log_sum(x: Number, axes: Axes) -> mx.array:
     """The logarithm of the sum over `axes`, by default over all."""
-    return mx.log(total(_real(x), axes))
+    sums, scale = _scaled_total(_real(x), axes)
+    return mx.log(sums) - mx.log(scale)
 
 
 @reduction("ReduceLogSumExp", aliases=("log_sum_exp",), cpu_for=INTEGERS)

@@ -65,6 +65,27 @@ def test_long_sums_lose_no_terms(shape, axes):
     np.testing.assert_allclose(actual, 0.1 * x.size / actual.size, 1e-5)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "large", "small"),
+    [("float32", 2e38, 1e-37), ("bfloat16", 2e38, 1e-37), ("float64", 1e308, 1e-307)],
+)
+def test_a_result_in_range_survives_sums_and_squares_that_are_not(dtype, large, small, compiled):
+    sizes = np.array([large, large**0.6, 1, small**0.6, small, 0, np.inf], DTYPES[dtype])
+    wide = sizes.astype(np.float64)
+    for name, count, expected in [
+        ("mean", 2, wide),
+        ("mean", 50_000, wide),
+        ("l2_norm", 2, wide * 2**0.5),
+        ("log_sum", 300, np.log(wide) + np.log(300)),
+    ]:
+        x = np.repeat(sizes[:, None], count, 1)
+        assert_close(run_op(name, x, axes=1, compiled=compiled), expected, dtype)
+    assert_close(run_op("mean_n", sizes, sizes, sizes, compiled=compiled), wide, dtype)
+    mixed = np.concatenate([sizes[:1], sizes[:1], -sizes[:1]])
+    assert_close(run_op("mean", mixed, compiled=compiled), wide[0] / 3, dtype)
+
+
 def test_halves_accumulate_in_float32():
     assert run_op("mean", np.full(1024, 100, np.float16)) == 100
     assert run_op("cumsum", np.ones(5000, np.float16), axis=0)[-1] == 5000
