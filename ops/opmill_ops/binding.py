@@ -66,6 +66,10 @@ def _check_tensors(op: Op, tensors: Sequence[object]) -> None:
         names = [param.name + " (optional)" * param.optional for param in op.tensors]
         wanted = f"the inputs {', '.join(names)}" if names else "no inputs"
         raise Invalid(f"{op.name} takes {wanted}, but got {len(tensors)}.", "wrong_inputs")
+    for position, source in enumerate(tensors):
+        param = op.param_at(position)
+        if source is None and param.variadic and not param.takes.raw:
+            raise Invalid(f"{op.name} needs input {position}, which is left empty.", "wrong_inputs")
 
 
 def _read_attrs(op: Op, given: Mapping[str, Any], host: Mapping[str, str]) -> dict[str, Any]:

@@ -147,6 +147,6 @@ def mean_n(*tensors: Float) -> mx.array:
 
 
 def _some(tensors: Sequence[mx.array]) -> Sequence[mx.array]:
-    if not tensors or any(tensor is None for tensor in tensors):
-        raise Invalid("Give at least one input, and leave none of them empty.", "wrong_inputs")
+    if not tensors:
+        raise Invalid("Give at least one input.", "wrong_inputs")
     return tensors

@@ -11,7 +11,7 @@ import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from opmill_ops.binding import bind, with_constant_attrs
-from opmill_ops.errors import Invalid, Unreadable, Unsupported, quote
+from opmill_ops.errors import Invalid, Unreadable, Unsupported, quote, suggest
 from opmill_ops.graph import Graph, Node, Port
 from opmill_ops.invoke import check_dtypes, chosen_dtype
 from opmill_ops.limits import Limits
@@ -156,7 +156,10 @@ class _Importer:
             return self._inline(schema.function, proto, inputs, defaults | attributes, scope)
         attrs = {key: self._read_attribute(*attribute) for key, attribute in attributes.items()}
         if op is None:
-            raise Invalid(_why_missing(op_type, domain, opset))
+            # Finding the nearest name is slow, and a file may have thousands that we lack.
+            may_be_misspelt = not (domain or schema or op_type in ONNX_OPS or self.problems[10:11])
+            hint = suggest(op_type, ONNX_OPS) if may_be_misspelt else ""
+            raise Invalid(_why_missing(op_type, domain, opset) + hint)
         outputs = [output and self._define(output, scope) for output in proto.output]
         node = _bind(op, schema, inputs, outputs, attrs)
         node = with_constant_attrs(replace(node, name=name), self._constants)

@@ -1,0 +1,15 @@
+"""How much the tests here do. With LONG_RUN=1 they make the long run of docs/robustness.md."""
+
+import os
+
+import pytest
+
+IS_LONG = os.environ.get("LONG_RUN") == "1"
+SEED = int(os.environ.get("FUZZ_SEED", 0))
+
+PIPELINES = 60_000 if IS_LONG else 1_000
+ONNX_FILES = 35_000 if IS_LONG else 400
+API_CALLS = 5_000 if IS_LONG else 150
+SOAK_SECONDS = 900 if IS_LONG else 4
+
+unhurried = pytest.mark.timeout(7200 if IS_LONG else 600)

@@ -1,0 +1,70 @@
+"""Random pipelines and mutated ONNX files, through a real server."""
+
+from collections import Counter
+from contextlib import closing
+
+import numpy as np
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+
+from tests.robustness import oracles, scale
+from tests.robustness.answers import Refusal
+from tests.robustness.corpus import random_sample
+from tests.robustness.draw import Draw
+from tests.robustness.mutations import mutated_file
+from tests.robustness.pipelines import STEP_OPS, random_pipeline
+from tests.robustness.ways import check_pipeline, run_in_every_way
+
+pytestmark = scale.unhurried
+
+
+def fuzz(check, count):
+    """Count what `check(draw)` returns. A failure doesn't end the run, and names its seed."""
+    outcomes, failures = Counter(), []
+
+    @seed(scale.SEED)
+    @settings(max_examples=count)
+    @given(st.binary(min_size=8, max_size=8))
+    def each(key):
+        try:
+            outcomes[check(Draw(int.from_bytes(key)))] += 1
+        except Exception as error:
+            failures.append(f"Draw({int.from_bytes(key)}): {type(error).__name__}: {error}")
+            print(failures[-1], flush=True)
+
+    with np.printoptions(threshold=50):
+        each()
+    print(f"\n{outcomes.total() + len(failures)} cases: {dict(outcomes)}")
+    assert not failures, "\n".join(failures)
+    return outcomes
+
+
+def test_random_pipelines(service):
+    def check(draw):
+        answer = check_pipeline(service, draw, random_pipeline(draw, draw.choice(STEP_OPS)))
+        return answer.status if isinstance(answer, Refusal) else "answered"
+
+    outcomes = fuzz(check, scale.PIPELINES)
+    print(dict(service.statuses))
+    assert outcomes["answered"] > scale.PIPELINES / 2
+    assert service.statuses["batched"] > outcomes["answered"]
+
+
+def test_mutated_onnx_files(service):
+    def check(draw):
+        sample = random_sample(draw)
+        content = mutated_file(draw, sample)
+        with service.uploaded(content) as model:
+            if isinstance(model, Refusal):
+                return "refused at upload"
+            answer = run_in_every_way(service, draw, model | {"seed": 1}, sample.inputs)
+        if isinstance(answer, Refusal):
+            return "refused at run"
+        if draw.was_extreme or any(word in content for word in oracles.RANDOM_OPS):
+            return "answered"
+        return judge.verdict(content, sample.inputs, answer)
+
+    with closing(oracles.Oracles()) as judge:
+        outcomes = fuzz(check, scale.ONNX_FILES)
+    print(dict(service.statuses))
+    assert outcomes["as ONNX Runtime"] > scale.ONNX_FILES / 4
