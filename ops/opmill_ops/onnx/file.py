@@ -6,6 +6,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from opmill_ops.errors import Unreadable
+from opmill_ops.onnx.hollow import HollowFile
 
 # What people upload by mistake, by how it begins.
 _LOOKALIKES = {
@@ -18,14 +19,16 @@ _LOOKALIKES = {
 }
 
 
-def read_model(path: Path) -> ModelProto:
+def read_model(path: Path) -> tuple[ModelProto, HollowFile]:
+    """The model without its large tensors' bytes, and where to get those."""
     content = path.read_bytes()
+    file = HollowFile(content)
     try:
-        model = ModelProto.FromString(content)
+        model = ModelProto.FromString(file.skeleton)  # type: ignore[arg-type]
     except (DecodeError, UnicodeDecodeError):
         model = ModelProto()
     if model.graph.output and model.opset_import:
-        return model
+        return model, file
     raise Unreadable(f"The file is {_describe(content[:256], model)}.", "unreadable_model")
 
 

@@ -10,33 +10,41 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
+from opmill_ops.backend import mx
 from opmill_ops.binding import bind, with_constant_attrs
+from opmill_ops.dtypes import ORDINARY
 from opmill_ops.errors import Invalid, Unreadable, Unsupported, quote, suggest
 from opmill_ops.graph import Graph, Node, Port
 from opmill_ops.invoke import check_dtypes, chosen_dtype
 from opmill_ops.limits import Limits
 from opmill_ops.onnx.file import read_model
+from opmill_ops.onnx.hollow import HollowFile
 from opmill_ops.onnx.order import in_order
 from opmill_ops.onnx.schemas import NEWEST_OPSET, Schema, find_schema, plain_value, read_port
 from opmill_ops.onnx.tensors import TensorReader
 from opmill_ops.registry import ALL_OPS, ONNX_OPS, Op, find_onnx_op
 from opmill_ops.tensors import HostArray
-from opmill_ops.transfer import to_device
+from opmill_ops.transfer import array_to_device, to_device
 from opmill_ops.values import Value
 
 # Subgraphs and function calls within each other. A function that calls itself ends here.
 MAX_NESTING = 32
 # Errors that concern the upload as a whole, and not one node.
 _FATAL = ("invalid_model", "bad_external_data", "missing_external_data")
+# MLX copies from the host with the interpreter locked, so requests wait for each piece.
+_COPY_BYTES = 16 << 20
 
 
 def import_onnx(path: Path, limits: Limits) -> Graph:
     """External data is looked for in the file's folder, and nowhere else."""
-    return import_model(read_model(path), path.parent, limits)
+    model, file = read_model(path)
+    return import_model(model, path.parent, limits, file)
 
 
-def import_model(model: ModelProto, folder: Path, limits: Limits) -> Graph:
-    importer = _Importer(model, TensorReader(folder, limits), limits)
+def import_model(
+    model: ModelProto, folder: Path, limits: Limits, file: HollowFile | None = None
+) -> Graph:
+    importer = _Importer(model, TensorReader(folder, limits, file), limits)
     graph = importer.read_graph(model.graph, _Scope(_read_opsets(model)))
     if problems := importer.problems:
         ops = ", ".join(list(dict.fromkeys(problem["op"] for problem in problems))[:10])
@@ -284,7 +292,13 @@ def _attributes(
 
 
 def _on_device(array: HostArray) -> tuple[Value, str]:
-    return to_device(array), array.dtype.name
+    if array.nbytes <= 2 * _COPY_BYTES or array.dtype.name not in ORDINARY:
+        return to_device(array), array.dtype.name
+    pieces = np.array_split(array.reshape(-1), array.nbytes // _COPY_BYTES)
+    with mx.stream(mx.cpu):
+        whole = mx.concatenate([array_to_device(piece) for piece in pieces]).reshape(array.shape)
+    mx.eval(whole)
+    return whole, array.dtype.name
 
 
 def _domain(name: str) -> str:

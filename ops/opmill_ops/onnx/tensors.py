@@ -7,9 +7,10 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
-from opmill_ops.dtypes import DTYPES, DType
+from opmill_ops.dtypes import DTYPES, ORDINARY, DType
 from opmill_ops.errors import Invalid, Unreadable, quote
 from opmill_ops.limits import Limits
+from opmill_ops.onnx.hollow import HollowFile
 from opmill_ops.tensors import HostArray
 from opmill_ops.values import extent
 
@@ -32,7 +33,8 @@ def external_locations(tensor: TensorProto) -> dict[str, str]:
 
 
 class TensorReader:
-    def __init__(self, folder: Path, limits: Limits) -> None:
+    def __init__(self, folder: Path, limits: Limits, file: HollowFile | None = None) -> None:
+        self._file = file
         self._folder = folder
         self._limits = limits
         self._bytes_read: dict[Path, int] = {}
@@ -42,9 +44,12 @@ class TensorReader:
         dtype = read_dtype(tensor.data_type)
         self._check_shape(tensor.name, list(tensor.dims))
         try:
-            if tensor.data_location == TensorProto.EXTERNAL:
-                content = self._read_external(tensor)
-                tensor = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=content)
+            if (content := self._bytes_apart(tensor)) is not None:
+                if dtype.name in ORDINARY:
+                    return np.frombuffer(content, dtype).reshape(tuple(tensor.dims))
+                tensor = TensorProto(
+                    data_type=tensor.data_type, dims=tensor.dims, raw_data=bytes(content)
+                )
             return np.asarray(numpy_helper.to_array(tensor), dtype)
         except (ValueError, TypeError, IndexError, OverflowError, MemoryError):
             raise _damaged(tensor.name, "its data doesn't match its shape") from None
@@ -69,6 +74,11 @@ class TensorReader:
         self._limits.check("max_rank", len(shape), "A tensor has {} axes")
         if not all(0 <= size < 2**31 for size in shape) or extent(shape) >= 2**40:
             raise _damaged(name, f"its shape is {shape}")
+
+    def _bytes_apart(self, tensor: TensorProto) -> bytes | memoryview | None:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            return self._read_external(tensor)
+        return self._file.raw_data(tensor) if self._file else None
 
     def _read_external(self, tensor: TensorProto) -> bytes:
         entries = external_locations(tensor)
