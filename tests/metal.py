@@ -1,6 +1,7 @@
 """Hold plans against what MLX's Metal backend refuses, on a machine without it."""
 
 import math
+from unittest.mock import patch
 
 from opmill_ops import fusion, plan
 from opmill_ops.backend import mx
@@ -11,6 +12,12 @@ from tests.support import LIMITS
 DECOMPOSITIONS = {"Cholesky", "Eig", "Eigh", "Inverse", "LUF", "QRF", "SVD"}
 MAX_INDEX_ARRAYS = 20
 MAX_FFT = 2**24
+# MLX can't export these. Metal takes the same dtypes for each as for its stand-in.
+STAND_INS = {
+    "bitwise_invert": mx.negative,
+    "contiguous": lambda array, *_, **__: array,
+    "logcumsumexp": mx.cumsum,
+}
 
 
 def refusal(name, inputs, outputs):
@@ -45,9 +52,6 @@ class MetalCheck:
         for op in ALL_OPS.values():
             if op.widen == "cpu":
                 monkeypatch.setattr(op, "widen", True)
-        # MLX can't export these two, which take any dtype that their neighbours do.
-        monkeypatch.setattr(mx, "bitwise_invert", lambda array: -array - 1)
-        monkeypatch.setattr(mx, "contiguous", lambda array, *_, **__: array)
         for name in ("eval", "async_eval"):
             monkeypatch.setattr(mx, name, self._unmixed(getattr(mx, name)))
         monkeypatch.setattr(mx, "compile", self._inspected)
@@ -67,7 +71,10 @@ class MetalCheck:
             results = function(arrays)
             if results:
                 # The spare input is for plans that have none.
-                mx.export_function(self._see, lambda _, *a: function(list(a)), mx.array(0), *arrays)
+                with patch.multiple(mx, **STAND_INS):
+                    mx.export_function(
+                        self._see, lambda _, *a: function(list(a)), mx.array(0), *arrays
+                    )
             return results
 
         return call

@@ -87,7 +87,7 @@ class Plan:
                 scope = {name: fetch(self.graph, name, scope, trace) for name in names}
             evaluate(value for value in scope.values() if id(value) in trace.known)
             if size > 1:
-                scope = {name: stacked(value, size) for name, value in scope.items()}
+                scope = {name: _for_each_request(value, trace) for name, value in scope.items()}
                 run.faults = [
                     f._replace(failed=mx.broadcast_to(f.failed, (size,))) for f in run.faults
                 ]
@@ -98,6 +98,15 @@ class Plan:
         self.peak_bytes, self._bounds = run.peak_bytes, trace.bounds
         outputs = arrays_in(computed.values()) + [fault.failed for fault in run.faults]
         return outputs if run.key is None else [*outputs, run.key]
+
+
+def _for_each_request(value: Value | Rows, trace: Trace) -> Value:
+    """A known value is spread on the CPU, since it may be float64."""
+    if id(value) not in trace.known:
+        return stacked(value, trace.run.batch_size)
+    with mx.stream(mx.cpu):
+        evaluate([view := stacked(value, trace.run.batch_size)])
+    return view
 
 
 def fits_key(value: Value) -> bool:

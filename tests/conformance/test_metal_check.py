@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 from opmill_ops.op import Op
-from opmill_ops.runner import Job
+from opmill_ops.runner import Job, Result
 from tests.metal import MetalCheck
+from tests.models.agreement import served_graph, zoo_params
+from tests.models.zoo import ZOO
 from tests.support import DEVICE, pipeline_graph
 
 pytestmark = pytest.mark.skipif(DEVICE == "gpu", reason="it stands in for a GPU")
@@ -30,3 +32,14 @@ def test_refused_work_leaves_the_gpu_and_would_be_noticed_if_it_stayed(kind, mon
     monkeypatch.setattr(Op, "leaves_gpu", lambda self, dtypes: False)
     check.runner.run(Job(pipeline_graph(inputs, [step]), inputs, "gpu"))
     assert any(kind in refusal for refusal in check.refusals)
+
+
+@pytest.mark.parametrize("model", zoo_params(ZOO))
+def test_no_plan_of_a_real_model_has_work_that_metal_refuses(model, monkeypatch):
+    graph, inputs = served_graph(model.path), model.inputs(model.sizes[0])
+    check = MetalCheck(monkeypatch)
+    check.runner.run(Job(graph, inputs, "gpu"))
+    for result in check.runner.launch([Job(graph, inputs, "gpu") for _ in range(2)]).finish():
+        assert isinstance(result, Result), result
+    assert not check.refusals
+    assert check.primitives > 20
