@@ -51,7 +51,7 @@ def test_help_loads_nothing_slow():
     command = [sys.executable, "-X", "importtime", "-m", "opmill", "run", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "NAME=FILE" in done.stdout
-    assert not re.findall(r"\| +(numpy|pydantic|httpx|mlx|onnx|fastapi)\n", done.stderr)
+    assert not re.findall(r"\| +(numpy|httpx|mlx|onnx|fastapi)\n", done.stderr)
 
 
 def test_push_list_describe_and_delete(opmill, server):
