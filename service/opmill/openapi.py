@@ -122,15 +122,12 @@ def _request_schemas() -> dict[str, Any]:
     schemas["Tensor"] = {"anyOf": [tensor, tensor["properties"]["data"] | {"title": "Bare data"}]}
     ops = catalog.describe_ops().values()
     # A union of a schema for each op would be stricter, but Swagger UI takes seconds to open one.
-    schemas["OpName"] = {"type": "string", "enum": sorted({n for op in ops for n in _names(op)})}
+    names = {name for op in ops for name in catalog.list_names(op)}
+    schemas["OpName"] = {"type": "string", "enum": sorted(names)}
     op_name = step["properties"]["op"] = {"$ref": _PREFIX + "OpName"}
     step["properties"]["attrs"]["description"] = "As in the schema `op.NAME`."
     schemas["Step"] = {"anyOf": [step, op_name]}
     return schemas | {f"op.{op['name']}": _attrs_schema(op) for op in ops}
-
-
-def _names(op: dict[str, Any]) -> list[str]:
-    return [op["name"], *op["aliases"], *op["onnx"]]
 
 
 def _attrs_schema(op: dict[str, Any]) -> dict[str, Any]:

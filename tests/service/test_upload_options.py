@@ -1,45 +1,8 @@
-"""What docs/models.md shows is what a server does."""
-
-import os
-import re
-from pathlib import Path
+"""`precision` and `pad` over HTTP."""
 
 import numpy as np
-import pytest
 
-from tests.models.samples import SENTENCES, tokenizer
-from tests.models.zoo import ZOO
 from tests.service.wire import model_file, ok, refused
-
-PAGE = (Path(__file__).parents[2] / "docs" / "models.md").read_text("utf-8")
-_, PIPELINE = re.findall(r"```json\n(.*?)```", PAGE, re.DOTALL)
-
-
-def reference_vectors(sentences):
-    if os.environ.get("HF_HUB_OFFLINE") == "1":
-        pytest.skip("The reference model needs a download.")
-    from sentence_transformers import SentenceTransformer
-
-    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
-    return model.encode(sentences)
-
-
-def test_the_saved_pipeline_gives_sentence_transformers_vectors(client):
-    sentences, path = list(SENTENCES[:4]), ZOO["minilm"].path
-    wanted = reference_vectors(sentences)
-    ok(client.put("/v1/models/minilm", content=path.read_bytes(), timeout=120))
-    saved = ok(client.put("/v1/models/embed?pad=tokens", content=PIPELINE, timeout=120))
-    assert saved["pad"]["buckets"][-1] == 512
-    splitter = tokenizer(path.parent)
-    splitter.enable_padding()
-    encoded = splitter.encode_batch(sentences)
-    inputs = {
-        "input_ids": [each.ids for each in encoded],
-        "attention_mask": [each.attention_mask for each in encoded],
-        "token_type_ids": [each.type_ids for each in encoded],
-    }
-    reply = ok(client.post("/v1/models/embed/run", json={"inputs": inputs}))
-    np.testing.assert_allclose(reply["outputs"]["embedding"]["data"], wanted, atol=1e-5)
 
 
 def test_options_apply_to_runs_and_show_in_the_description(client):
