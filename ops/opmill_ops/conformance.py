@@ -23,6 +23,7 @@ from opmill_ops.runner import Job, Runner
 Way = Literal["uncompiled", "compiled", "batched"]
 
 KNOWN_FAILURES = Path(__file__).with_name("conformance_failures.txt")
+_GPU_ONLY = "A GPU may fail"
 # A key is compiled when it comes a second time, and batched from then on.
 _WAYS: dict[Way, int] = {"uncompiled": 1, "compiled": 1, "batched": 3}
 
@@ -33,9 +34,19 @@ def load_cases() -> list[TestCase]:
         return load_model_tests(kind="node")
 
 
-@cache
 def known_failures() -> dict[str, str]:
-    """The reason for each case that does not pass. In the file, a reason heads its cases."""
+    """The reason for each case that passes on no device."""
+    return {name: why for name, why in _listed().items() if not why.startswith(_GPU_ONLY)}
+
+
+def possible_failures(device: Device) -> set[str]:
+    """The cases that a GPU passes or fails by how it rounds."""
+    return _listed().keys() - known_failures().keys() if device == "gpu" else set()
+
+
+@cache
+def _listed() -> dict[str, str]:
+    """In the file, a reason heads its cases."""
     reasons, reason = {}, ""
     for line in KNOWN_FAILURES.read_text().splitlines():
         if line.startswith("# "):

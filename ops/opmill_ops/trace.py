@@ -150,6 +150,10 @@ def on_gpu() -> bool:
     return current().on_gpu
 
 
+def on_cuda() -> bool:
+    return on_gpu() and mx.cuda.is_available()
+
+
 def is_known(value: Value) -> bool:
     """Whether this argument of the kernel can be read without cutting the plan."""
     trace = current()

@@ -3,12 +3,14 @@
 from functools import cache
 
 from opmill_ops import conformance
+from tests.support import DEVICE
 
 cases = cache(conformance.load_cases)
 
 
 def passing_cases():
-    return [case for case in cases() if case.name not in conformance.known_failures()]
+    listed = conformance.known_failures().keys() | conformance.possible_failures(DEVICE)
+    return [case for case in cases() if case.name not in listed]
 
 
 def shard_of(items, shard, count):

@@ -5,8 +5,12 @@ from collections.abc import Sequence
 
 from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
+from opmill_ops.kernels.fused_linear import widened
 from opmill_ops.kernels.softmax import softmax
-from opmill_ops.trace import on_gpu, reserve
+from opmill_ops.trace import on_cuda, on_gpu, reserve
+
+# Smaller heads gain nothing from halves, which would round the scores or their weights.
+MIN_HALF_HEAD_SIZE = 32
 
 
 def of_rank(tensors: Sequence[mx.array | None], rank: int, *positions: int) -> list[int]:
@@ -110,6 +114,9 @@ def attend(
     queries, keys = shape[2:]
     if 0 in (*shape, value.size):
         return mx.zeros((*shape[:3], value.shape[3]), query.dtype)
+    dtype = query.dtype
+    if query.shape[3] < MIN_HALF_HEAD_SIZE:
+        query, key, value = widened(query), widened(key), widened(value)
     # Only some head sizes and dtypes have a kernel that never holds the scores.
     reserve(shape, query.itemsize)
     if mask is not None and mask.dtype != mx.bool_:
@@ -123,6 +130,9 @@ def attend(
     if zero_masked_rows and mask is not None:
         mask, has_keys = open_masked_rows(mask)
     if fused:
+        if on_cuda() and query.itemsize == 2:
+            # The result takes the query's layout, and cuDNN refuses that of a broadcast one.
+            query = mx.contiguous(query.swapaxes(1, 2)).swapaxes(1, 2)
         output = mx.fast.scaled_dot_product_attention(
             query,
             key,
@@ -134,7 +144,7 @@ def attend(
     else:
         scores = apply_mask(cap_scores(scaled_scores(query, key, scale), softcap), mask)
         output = _by_key_head(_softmax_with_sinks(scores, sinks), value)
-    return output if has_keys is None else mx.where(has_keys, output, 0)
+    return (output if has_keys is None else mx.where(has_keys, output, 0)).astype(dtype)
 
 
 def _by_key_head(rows: mx.array, matrices: mx.array) -> mx.array:

@@ -15,7 +15,7 @@ from opmill_ops.kernels.branches import is_differentiating
 from opmill_ops.kernels.integer_products import bounded_matmul
 from opmill_ops.kernels.linalg import affine
 from opmill_ops.kernels.sliding import Slide, padded, spaced, windows
-from opmill_ops.trace import is_known, on_gpu, reserve
+from opmill_ops.trace import current, is_known, on_cuda, on_gpu, reserve
 from opmill_ops.views import reshaped
 
 Multiply: TypeAlias = Callable[[mx.array, mx.array], mx.array]
@@ -44,7 +44,7 @@ def convolve(
     elif group == 1 and all(slide.kernel == 1 for slide in slides):
         seen = _shifted(padded(x, slides), slides, [0] * len(slides))
         return affine(x if seen is x else _dense(seen), weight.flatten(1).T, bias)
-    elif on_gpu() and len(slides) <= (3 if group == 1 else 2):
+    elif on_gpu() and _suits_mlx(weight, slides, group):
         y = by_mlx(x, weight, slides, group)
     elif _is_small_depthwise(weight, group):
         y = _by_shifts(x, weight, slides)
@@ -78,8 +78,12 @@ def suits_one_gemm(x: mx.array, weight: mx.array, slides: Sequence[Slide], group
     return on_cuda() and is_plain and is_deep and fits
 
 
-def on_cuda() -> bool:
-    return on_gpu() and mx.cuda.is_available()
+def _suits_mlx(weight: mx.array, slides: Sequence[Slide], group: int) -> bool:
+    if group == 1:
+        return len(slides) <= 3
+    # `mx.vmap` mixes up the groups of weights that differ between requests, as a gradient's do.
+    is_shared = current().run.batch_size == 1 or (is_known(weight) and not is_differentiating())
+    return len(slides) <= 2 and is_shared
 
 
 def by_one_gemm(

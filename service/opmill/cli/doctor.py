@@ -28,6 +28,7 @@ class Suite(NamedTuple):
     facts: dict[str, Any]
     cases: list[str]
     known_failures: dict[str, str]
+    possible_failures: set[str]
 
 
 class Verdict(NamedTuple):
@@ -69,8 +70,9 @@ def examine(settings: Settings, only: str) -> bool:
                 bar.stop()
                 _print_device(suite)
                 bar.start()
-            is_listed = case in suite.known_failures
-            if verdict.ends_worker or is_listed != (verdict.failure is not None):
+            failed = verdict.failure is not None
+            is_listed = case in suite.known_failures or (failed and case in suite.possible_failures)
+            if verdict.ends_worker or is_listed != failed:
                 surprises.append((case, verdict.failure or "It passes, but is listed as failing."))
                 tally["unexpected"] += 1
             else:

@@ -23,7 +23,8 @@ def run_cases(argument: tuple[Settings, str, int, int]) -> None:
     # A server may be running, and MLX doesn't lock its cache of kernels.
     device.configure(settings.cache_dir / "doctor")
     names = [case.name for case in cases]
-    parent.send(Suite(chosen, device.describe_device(), names, conformance.known_failures()))
+    listed = conformance.known_failures(), conformance.possible_failures(chosen)
+    parent.send(Suite(chosen, device.describe_device(), names, *listed))
     runner = Runner(settings.limits)
     for case in cases[start:]:
         try:

@@ -13,7 +13,7 @@ from tests.ops.kernels.single_node import (
     seeded,
     sizes,
 )
-from tests.support import run_op
+from tests.support import run_op, run_pipeline
 
 CACHED = ("y", "key", "value")
 
@@ -247,3 +247,19 @@ def test_a_cache_with_room_to_spare_keeps_its_size():
 def test_lengths_that_do_not_fit_the_cache_are_refused(last, total):
     with pytest.raises(Invalid, match="total_sequence_length"):
         decoder_step(last, total, held=2)
+
+
+def test_a_broadcast_query_in_halves():
+    rng = np.random.default_rng(0)
+    inputs = {
+        name: normal(rng, batch, 2, 5, 64).astype(np.float16)
+        for name, batch in (("q", 1), ("k", 3), ("v", 3))
+    }
+    steps = [
+        {"op": "expand", "inputs": ["q"], "attrs": {"shape": [3, 2, 5, 64]}},
+        {"op": "attention", "inputs": ["_", "k", "v"]},
+    ]
+    q, k, v = (array.astype(np.float64) for array in inputs.values())
+    weights = np.exp(q @ k.swapaxes(2, 3) / 8)
+    expected = weights / weights.sum(3, keepdims=True) @ v
+    np.testing.assert_allclose(run_pipeline(inputs, steps)["output"], expected, atol=2e-3)

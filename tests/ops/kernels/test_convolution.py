@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
 from opmill_ops.errors import Invalid, LimitExceeded
 from opmill_ops.gradients import with_gradients
@@ -9,8 +10,10 @@ from opmill_ops.kernels import convolving
 from tests.ops.kernels.random_layers import MAKERS
 from tests.support import (
     DEVICE,
+    make_model,
     model_graph,
     pipeline_graph,
+    run_batch,
     run_graph,
     run_onnxruntime,
     run_op,
@@ -63,6 +66,17 @@ def test_mlx_convolution_has_the_gradients_of_ours(name, monkeypatch):
             actual = run_graph(graphs[1], layer.inputs())
         for key, want in expected.items():
             np.testing.assert_allclose(actual[key], want, atol=1e-5 * np.abs(want).max())
+
+
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
+def test_grouped_weights_may_differ_within_a_batch(op, monkeypatch):
+    monkeypatch.setattr(convolving, "on_gpu", lambda: True)
+    requests = [{"w": normal(4, 2, 3, dtype=np.float32) + shift} for shift in range(3)]
+    node = helper.make_node(op, ["x", "w"], ["y"], group=2)
+    model = make_model([node], requests[0], ["y"], {"x": normal(1, 4, 6, dtype=np.float32)})
+    for inputs, result in zip(requests, run_batch(model_graph(model), requests), strict=True):
+        (expected,) = run_onnxruntime(model, inputs)
+        np.testing.assert_allclose(result.outputs["y"], expected, atol=1e-5)
 
 
 def test_saliency_through_a_residual_block_agrees_with_torch():
