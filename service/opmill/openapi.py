@@ -45,13 +45,17 @@ _ERRORS = {
 }
 # In the order in which to try them out.
 _TAGS = ("Pipelines", "Models", "Service", "Triton", "Cleaning up")
+_HOW_TO_TRY = (
+    "Try the examples from the top down: *Store a model* makes the one that later calls use. "
+    "*List the ops* has a table of their attributes."
+)
 
 
 def build(app: FastAPI) -> dict[str, Any]:
     document = get_openapi(
         title=app.title,
         version=app.version,
-        description=app.description,
+        description=f"{app.description}\n\n{_HOW_TO_TRY}",
         routes=app.routes,
         tags=[{"name": tag} for tag in _TAGS],
     )

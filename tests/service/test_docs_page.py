@@ -2,8 +2,10 @@
 
 import shutil
 
+import onnx
 import pytest
 
+from tests.service.engine.support import adder
 from tests.service.wire import spec
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -41,7 +43,7 @@ def example_file(client):
     return {"name": "example.onnx", "mimeType": "application/octet-stream", "buffer": content}
 
 
-def try_it_out(page, operation_id, file=None, media_type=None):
+def try_it_out(page, operation_id, file=None, media_type=None, data_file=None):
     """The status that the page shows."""
     block = page.locator(f".opblock[id$='-{operation_id}']")
     block.locator(".opblock-summary-control").click()
@@ -50,6 +52,9 @@ def try_it_out(page, operation_id, file=None, media_type=None):
         block.locator(".body-param-content-type select").select_option(media_type)
     if file:
         block.locator("input[type=file]").first.set_input_files(file)
+    if data_file:
+        block.locator(".json-schema-form-item-add").click()
+        block.locator("input[type=file]").nth(1).set_input_files(data_file)
     with page.expect_response(lambda _: True) as reply:
         block.locator("button.execute").click()
     shown = block.locator(".live-responses-table tbody .response-col_status")
@@ -74,6 +79,15 @@ def test_every_endpoint_succeeds_as_its_example_stands(page, example_file):
 def test_an_upload_from_the_file_picker(page, client, example_file, media_type):
     assert try_it_out(page, "put_model", example_file, media_type) == 201
     assert client.get("/v1/models/classifier").json()["kind"] == "onnx"
+
+
+def test_external_data_has_a_picker_too(page, client, tmp_path):
+    model, data = tmp_path / "adder.onnx", tmp_path / "adder.onnx.data"
+    options = {"save_as_external_data": True, "location": data.name, "size_threshold": 0}
+    onnx.save(onnx.load_from_string(adder(4)), model, **options)
+    assert try_it_out(page, "put_model", model, "multipart/form-data", data) == 201
+    reply = client.post("/v1/models/classifier/run", json={"inputs": {"x": [1]}}).json()
+    assert [output["data"] for output in reply["outputs"].values()] == [[5]]
 
 
 def test_the_ops_are_listed_with_their_attributes(page):
