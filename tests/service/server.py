@@ -40,16 +40,14 @@ def wait_until(condition, seconds=60):
 
 
 @contextmanager
-def running_server(folder, **settings):
+def running_server(folder, command=(sys.executable, "-m", "opmill", "serve"), **settings):
     """Start a server with these settings, such as `max_steps=3`, and wait until it is ready."""
     settings = {"port": free_port(), "models_dir": folder / "models"} | settings
     env = {name: value for name, value in os.environ.items() if not name.startswith("OPMILL_")}
     env |= {f"OPMILL_{name.upper()}": str(value) for name, value in settings.items()}
     log = folder / "server.log"
     with log.open("ab") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "opmill", "serve"], env=env, stdout=output, stderr=output
-        )
+        process = subprocess.Popen(command, env=env, stdout=output, stderr=output)
     key = {"Authorization": f"Bearer {settings['api_key']}"} if "api_key" in settings else {}
     url = f"http://127.0.0.1:{settings['port']}"
     client = httpx.Client(base_url=url, headers=key, timeout=120, trust_env=False)

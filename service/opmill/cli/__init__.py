@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from opmill.cli import local, models, runs
+from opmill.cli import local, models, replicas, runs
 from opmill.cli.text import plain
 from opmill_ops.errors import OpmillError
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 for _command in (local.serve, models.push, models.check, runs.run, runs.bench, local.doctor):
     app.command()(_command)
+app.command()(replicas.ray)
 app.add_typer(models.app, name="models")
 
 

@@ -30,7 +30,7 @@ def serve(
     workers: Annotated[int | None, typer.Option(help="Front ends for the one engine.")] = None,
 ) -> None:
     """Start the service. Every setting is also an OPMILL_* environment variable."""
-    settings = _settings(
+    settings = read_settings(
         host=host, port=port, models_dir=models_dir, device=device, api_key=api_key, workers=workers
     )
     from opmill.serve import serve as run_service
@@ -45,11 +45,11 @@ def doctor(
     """Check this machine with ONNX's conformance suite. It needs no server."""
     from opmill.cli.doctor import examine
 
-    if not examine(_settings(device=device), only):
+    if not examine(read_settings(device=device), only):
         raise typer.Exit(1)
 
 
-def _settings(**options: Any) -> "Settings":
+def read_settings(**options: Any) -> "Settings":
     from pydantic import ValidationError
 
     from opmill.settings import Settings
