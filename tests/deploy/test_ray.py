@@ -33,7 +33,15 @@ def adder(amount):
 def cluster(folder, *variables, **settings):
     # Ray's sockets need a short path.
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
-        command = ["env", f"RAY_TMPDIR={scratch}", *variables, *RAY]
+        # Each of a dozen processes would otherwise compile Ray's source again.
+        command = [
+            "env",
+            "-u",
+            "PYTHONDONTWRITEBYTECODE",
+            f"RAY_TMPDIR={scratch}",
+            *variables,
+            *RAY,
+        ]
         with running_server(folder, command, api_key=KEY, **settings) as server:
             wait_until(lambda: f"Serving on {server.url}" in server.log.read_text())
             yield server, scratch

@@ -72,13 +72,19 @@ def _serve_privately(settings: Settings, replicas: int) -> None:
 
     # With the dashboard off, its process only gathers usage figures. Even with those off, it asks
     # the cloud metadata addresses where it runs, and no setting stops that.
-    with patch("ray._private.node.Node.start_api_server"):
-        ray.init(
-            "local",
-            include_dashboard=False,
-            resources={"TPU": 0},  # Ray describes a TPU by asking the metadata address too
-            logging_level=logging.WARNING,
-        )
+    no_dashboard = patch("ray._private.node.Node.start_api_server")
+    # The full agent loads so much that a busy machine misses Ray's fixed deadline for it.
+    small_agent = patch("ray._private.utils.get_dashboard_dependency_error", ImportError)
+    with no_dashboard, small_agent:
+        try:
+            ray.init(
+                "local",
+                include_dashboard=False,
+                resources={"TPU": 0},  # Ray describes a TPU by asking the metadata address too
+                logging_level=logging.WARNING,
+            )
+        except Exception as error:  # Ray's own timeouts have no narrower type
+            raise Unavailable(f"Ray could not start: {error}") from None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with suppress(KeyboardInterrupt):
