@@ -1,11 +1,14 @@
-"""opmill's engine as a library, for a worker process."""
+"""opmill's engine as a library, set up as the service does it, for a worker process."""
 
 import atexit
+import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from opmill.engine.kernel_builder import KernelBuilder
 from opmill_ops import device as devices
 from opmill_ops.graph import Graph, Port
 from opmill_ops.limits import Limits
@@ -13,26 +16,39 @@ from opmill_ops.model import prepare
 from opmill_ops.onnx.importer import import_onnx
 from opmill_ops.options import ModelOptions
 from opmill_ops.pipeline import build_pipeline
+from opmill_ops.plans import RUNS_BEFORE_FUSING
 from opmill_ops.runner import Job, Result, Runner
 from opmill_ops.stepping import profile
 from opmill_ops.steps import Step
 from tests.models.cache import ROOT
 from tests.models.zoo import Arrays
 
+T = TypeVar("T")
+
 
 class Library:
     def __init__(self, name: str, device: str) -> None:
         # A folder of its own, since workers compile kernels at the same time.
-        devices.configure(ROOT / "kernels" / name)
+        devices.configure(folder := ROOT / "kernels" / name)
         self._device = devices.resolve_device(device)
         self._limits = Limits()
-        self._runner = Runner(self._limits)
+        self._kernels = KernelBuilder(self._limits, "gpu", folder)
+        threading.Thread(target=self._kernels.serve, daemon=True).start()
+        builder = self._kernels if devices.COMPILES_SLOWLY else None
+        self._runner = Runner(self._limits, builder=builder)
         atexit.register(self._runner.close)
         self.load: Callable[..., Graph] = cache(self._load)
 
     def _load(self, path: Path, **options: Any) -> Graph:
         graph = import_onnx(path, self._limits)
         return prepare(graph, ModelOptions(**options), self._runner).graph
+
+    def warm_up(self, call: Callable[[], T]) -> list[T]:
+        """Repeat `call` until its plans are final, waiting for any kernels in the background."""
+        results = [call() for _ in range(2 + RUNS_BEFORE_FUSING * devices.COMPILES_SLOWLY)]
+        while self._kernels.pending:
+            time.sleep(0.01)
+        return [*results, call()]
 
     def pipeline(self, steps: Sequence[Mapping[str, Any]]) -> Graph:
         """Steps on one input, `x`."""

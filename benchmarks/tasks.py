@@ -4,7 +4,7 @@ import gc
 import statistics
 import time
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -60,10 +60,9 @@ def opmill_latency(
     engine: Engine, path: Path, options: dict[str, str], case: Case, seconds: float
 ) -> Figures:
     library = _library(engine)
-    graph = library.load(path, **options)
-    return latency(
-        lambda: library.first_output(graph, case.inputs), case.expected, seconds, case.tolerance
-    )
+    call = partial(library.first_output, library.load(path, **options), case.inputs)
+    library.warm_up(call)
+    return latency(call, case.expected, seconds, case.tolerance)
 
 
 def pytorch_latency(
@@ -88,9 +87,8 @@ def new_shapes(engine: Engine, path: Path, known: Case, cases: Sequence[Case]) -
         check(output, case.expected)
         return spent * 1000
 
-    for _ in range(WARM_UP_RUNS):
-        run_ms(known)
-    costs = [max(run_ms(case) for _ in range(WARM_UP_RUNS)) for case in cases]
+    library.warm_up(partial(run_ms, known))
+    costs = [max(library.warm_up(partial(run_ms, case))) for case in cases]
     each = [round(cost, 1) for cost in costs]
     return {"worst ms": max(costs), "median ms": statistics.median(costs), "each": each}
 
@@ -112,8 +110,8 @@ def chain(engine: Engine, size: int, way: str, seconds: float) -> Figures:
             value, spent = result.outputs["output"], spent + result.execute_ms
         return value, spent
 
-    for _ in range(WARM_UP_RUNS):
-        check(run()[0], expected)
+    for value, _ in library.warm_up(run):
+        check(value, expected)
     return median_of(lambda: run()[1], seconds)
 
 
