@@ -5,13 +5,13 @@ import signal
 import sys
 from pathlib import Path
 
-from benchmarks import engine, models, scaling, served, wire
+from benchmarks import engine, models, ops, scaling, served, wire
 from benchmarks.networks import NAMES
 from benchmarks.options import Options
 from benchmarks.report import Report
 from tests.models.zoo import ZOO
 
-SUITES = {"engine": engine, "served": served, "wire": wire, "models": models, "scaling": scaling}
+SUITES = {"engine": engine, "served": served, "wire": wire, "ops": ops, "models": models, "scaling": scaling}
 PEERS = ("opmill", "pytorch", "litserve", "mlserver", "pytriton", "onnxruntime")
 
 

@@ -1,12 +1,16 @@
 """Real models on the CPU beside ONNX Runtime, and the memory that they hold."""
 
+from collections.abc import Callable
 from functools import partial
+
+import numpy as np
+import onnx
 
 from benchmarks import tasks
 from benchmarks.options import Options
 from benchmarks.report import Figures, Report, Table
-from benchmarks.tasks import Case, Engine
-from benchmarks.timing import FLOAT32_TOLERANCE, latency
+from benchmarks.tasks import Engine
+from benchmarks.timing import WARM_UP_RUNS, check, elapsed_ms, median_of
 from benchmarks.workers import Workers
 from opmill_ops.tensors import HostArray
 from tests.models.zoo import ZOO, Arrays, ZooModel, onnx_runtime
@@ -17,16 +21,29 @@ MEMORY = Table(
 )
 TABLES = (SPEED, MEMORY)
 
-# Rounded activations turn a last-bit difference into a whole step, and vocoders accumulate phase.
-TOLERANCES = {
-    "minilm-int8": 5e-2,
-    "minilm-fp16": 1e-2,
-    "smollm2-int4": 1e-1,
-    "whisper-encoder": 1e-3,
-    "piper": 1e-2,
-    "kokoro": 1e-1,
-    "kokoro-int8": 1e-1,
-}
+Check = Callable[[HostArray], object]
+
+
+def answer_check(name: str, inputs: Arrays) -> Check:
+    """What the tests ask of this model's first output. This loads MLX: call it in a worker."""
+    from tests.models.agreement import CHAOTIC, TOLERANCES, check_speech, oracle
+
+    expected = next(iter(oracle(onnx.load(ZOO[name].path))(inputs).values()))
+    if name in CHAOTIC:
+        return partial(check_speech, expected=expected, name=name)
+    return partial(check, expected=expected, tolerance=TOLERANCES[name])
+
+
+def timed(call: Callable[[], HostArray], verify: Check, seconds: float) -> Figures:
+    for _ in range(WARM_UP_RUNS):
+        verify(call())
+    return median_of(lambda: elapsed_ms(call), seconds)
+
+
+def opmill_latency(engine: Engine, inputs: Arrays, seconds: float) -> Figures:
+    library = tasks._library(engine)
+    run = partial(library.first_output, library.load(ZOO[engine.name].path), inputs)
+    return timed(run, answer_check(engine.name, inputs), seconds)
 
 
 def file_size(model: ZooModel) -> Figures:
@@ -51,12 +68,12 @@ def measure_model(model: ZooModel, report: Report, options: Options, workers: Wo
     seconds = options.duration(1)
     for size, inputs in feeds.items():
         row = f"{model.name} {'x'.join(map(str, size))}"
-        case = Case(inputs, first_output(inputs), TOLERANCES.get(model.name, FLOAT32_TOLERANCE))
         if options.wants_peer("opmill"):
-            task = partial(tasks.opmill_latency, engine, model.path, {}, case, seconds)
-            report.measure(SPEED, row, "opmill", partial(workers.call, engine.name, task))
+            take = partial(workers.call, engine.name, opmill_latency, engine, inputs, seconds)
+            report.measure(SPEED, row, "opmill", take)
         if options.wants_peer("onnxruntime"):
-            take = partial(latency, partial(first_output, inputs), case.expected, seconds)
+            # At its default settings, which are faster and less exact than the oracle's.
+            take = partial(timed, partial(first_output, inputs), np.asarray_chkfinite, seconds)
             report.measure(SPEED, row, "ONNX Runtime", take)
 
 

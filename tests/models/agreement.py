@@ -63,6 +63,12 @@ def assert_agrees(actual, expected, tolerance, where=""):
         assert error <= tolerance, f"{name} is off by {error:.2g} {where}"
 
 
+def check_speech(waveform, expected, name):
+    """With 8 bits, one other code can round a phoneme's duration the other way."""
+    assert np.isfinite(waveform).all()
+    assert waveform.size == pytest.approx(expected.size, rel=0.1 * ("int8" in name))
+
+
 def oracle(proto, *, exposing=(), optimized=True):
     """ONNX Runtime as a function from inputs to outputs, and to these inner values.
 

@@ -11,6 +11,7 @@ from tests.models.agreement import (
     FLOAT_TOLERANCE,
     TOLERANCES,
     assert_agrees,
+    check_speech,
     oracle,
     served_graph,
     zoo_params,
@@ -53,15 +54,13 @@ def test_each_node_agrees_on_onnx_runtimes_own_inputs(model):
 
 @pytest.mark.parametrize("model", zoo_params(CHAOTIC))
 def test_kokoro_speaks_for_as_long(model):
-    """With 8 bits, one other code can round a phoneme's duration the other way."""
     graph, reference = served_graph(model.path), onnx_runtime(model.path)
     for size in model.sizes:
         inputs = model.inputs(size)
         expected = reference(inputs)["waveform"]
         for compiled in (False, True):
             waveform = run_graph(graph, inputs, compiled=compiled)["waveform"]
-            assert np.isfinite(waveform).all()
-            assert waveform.size == pytest.approx(expected.size, rel=0.1 * ("int8" in model.name))
+            check_speech(waveform, expected, model.name)
 
 
 @pytest.mark.parametrize("model", zoo_params(["kokoro"]))

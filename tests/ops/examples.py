@@ -148,10 +148,10 @@ EXAMPLES = {
 }
 
 
-def example(op, dtypes=None, seed=0):
+def example(op, dtypes=None, seed=0, examples=EXAMPLES):
     """Inputs and a step. `dtypes` has a dtype for some of the groups that `group_of` gives."""
     needed = sum(1 + param.variadic for param in op.tensors if not param.optional)
-    tensors, attrs = EXAMPLES.get(op.name, ([MATRIX] * needed, {}))
+    tensors, attrs = examples.get(op.name, ([MATRIX] * needed, {}))
     rng, inputs, sources = np.random.default_rng(seed), {}, []
     for position, tensor in enumerate(tensors):
         sources.append(None if tensor is None else f"x{position}")
