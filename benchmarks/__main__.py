@@ -11,7 +11,14 @@ from benchmarks.options import Options
 from benchmarks.report import Report
 from tests.models.zoo import ZOO
 
-SUITES = {"engine": engine, "served": served, "wire": wire, "ops": ops, "models": models, "scaling": scaling}
+SUITES = {
+    "engine": engine,
+    "served": served,
+    "wire": wire,
+    "ops": ops,
+    "models": models,
+    "scaling": scaling,
+}
 PEERS = ("opmill", "pytorch", "litserve", "mlserver", "pytriton", "onnxruntime")
 
 

@@ -44,7 +44,9 @@ def summarize(report: Report, results: dict[tuple[str, str], Figures]) -> None:
         show(MEDIANS, row, {**medians, "ops": len(group)})
     large = {name: each for (name, size), each in results.items() if size == "large"}
     # Where a peer only hands its input back, a ratio says nothing, so the order is by time lost.
-    behind = {name: each["opmill ms"] - each["peer ms"] for name, each in large.items() if "peer" in each}
+    behind = {
+        name: each["opmill ms"] - each["peer ms"] for name, each in large.items() if "peer" in each
+    }
     for name in sorted(behind, key=behind.__getitem__, reverse=True)[:10]:
         show(WORST, name, {key: large[name][key] for key in (*FIGURES, "peer")})
 

@@ -13,7 +13,7 @@ from opmill_ops.backend import mx
 from opmill_ops.op import Op
 
 # `mlx.nn` must not load MLX before the backend has.
-from mlx import nn  # isort: skip
+from mlx import nn  # isort: skip  # noqa: TID251
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
@@ -27,7 +27,9 @@ tan sinh cosh tanh sigmoid maximum minimum matmul equal not_equal greater greate
 less_equal isnan isinf where logical_and logical_or logical_not bitwise_and bitwise_or bitwise_xor
 clip cumsum cumprod sort argsort transpose reshape zeros ones squeeze flip
 sum mean max min logsumexp"""
-_IN_NN = "relu leaky_relu elu selu celu softplus softsign log_sigmoid silu mish gelu prelu log_softmax"
+_IN_NN = (
+    "relu leaky_relu elu selu celu softplus softsign log_sigmoid silu mish gelu prelu log_softmax"
+)
 _RENAMED = {
     **{name: f"arc{name[1:]}" for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
     **{"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "pow": "power"},
@@ -36,7 +38,9 @@ _RENAMED = {
 }
 
 
-def _windowed(layer: Any, x: mx.array, kernel_shape: Any, strides: Any = 1, pads: Any = (0,)) -> Any:
+def _windowed(
+    layer: Any, x: mx.array, kernel_shape: Any, strides: Any = 1, pads: Any = (0,)
+) -> Any:
     return mx.moveaxis(layer(kernel_shape, strides, pads[0])(mx.moveaxis(x, 1, -1)), -1, 1)
 
 

@@ -55,4 +55,9 @@ def measure(library: Library, name: str, size: str, seconds: float) -> Figures:
     if peer is None:
         return figures
     peer_ms = median_of(lambda: elapsed_ms(peer), seconds)["best ms"]
-    return {"ratio": figures["opmill ms"] / peer_ms, **figures, "peer ms": peer_ms, "peer": peer_name}
+    return {
+        "ratio": figures["opmill ms"] / peer_ms,
+        **figures,
+        "peer ms": peer_ms,
+        "peer": peer_name,
+    }
