@@ -49,6 +49,9 @@ def bind(
     while tensors and tensors[-1] is None:
         tensors.pop()
     _check_tensors(op, tensors)
+    if len(outputs) > op.max_results:
+        detail = f"{op.name} has {op.max_results} result(s), not {len(outputs)}."
+        raise Invalid(detail, "wrong_outputs")
     return Node(op, tuple(tensors), tuple(outputs), _read_attrs(op, given, host), host)
 
 

@@ -72,6 +72,10 @@ def chosen_dtype(attrs: Mapping[str, Any]) -> str | None:
 def _call(
     op: Op, arguments: Sequence[Value | Inline], attrs: Mapping[str, Any], trace: Trace
 ) -> tuple[Value, ...]:
+    for position, argument in enumerate(arguments):
+        if argument is None and not ((param := op.param_at(position)).optional or param.takes.raw):
+            detail = f"{op.name} needs a tensor as {quote(param.name)}, not an empty optional."
+            raise Invalid(detail, "wrong_dtype")
     if op.quantized and isinstance(arguments[0], Quantized):
         check_dtypes(op, [None, *map(_type_of, arguments[1:])])
         return _as_tuple(op.quantized(*_with_numbers(op, arguments, trace), **attrs))

@@ -1,11 +1,12 @@
 """An op is a function: the decorator that registers one, and what it records."""
 
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, create_model
 
@@ -66,6 +67,12 @@ class Op:
         title = self.name.title().replace("_", "") + "Attrs"
         config = ConfigDict(extra="forbid", protected_namespaces=())
         return create_model(title, __config__=config, **fields)
+
+    @cached_property
+    def max_results(self) -> float:
+        returns = inspect.signature(self.kernel).return_annotation
+        results = get_args(returns) if get_origin(returns) is tuple else (returns,)
+        return math.inf if ... in results else len(results)
 
     def param_at(self, position: int) -> TensorParam:
         return self.tensors[min(position, len(self.tensors) - 1)]

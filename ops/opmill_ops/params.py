@@ -4,6 +4,7 @@ Tensor parameters that have the same annotation must have the same dtype; `Own[F
 from that. `Float` and `Number` parameters reach the kernel as float32 if they were halves.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Protocol, TypeAlias, TypeVar
 
@@ -73,7 +74,13 @@ def _read_dtype(value: object) -> DType:
 
 
 def _read_array(value: object) -> np.ndarray[Any, Any]:
-    return value if isinstance(value, np.ndarray) else np.asarray(value, np.float32)
+    if isinstance(value, np.ndarray):
+        return value
+    # NumPy would take null for NaN.
+    with suppress(TypeError, ValueError, ArithmeticError), np.errstate(over="raise"):
+        if None not in np.asarray(value, object):
+            return np.asarray(value, np.float32)
+    raise ValueError("give a number that float32 holds, or a list of them")
 
 
 # A dtype's name in a pipeline, or its number in ONNX.

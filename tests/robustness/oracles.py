@@ -30,6 +30,9 @@ class Oracles:
             return "answered"
         if not (problem := difference(answer, first)):
             return "as ONNX Runtime"
+        if b"Window" in content and any(np.isnan(value).any() for value in first.values()):
+            # ONNX's formula for a symmetric window of one point is 0/0. We give 1, as NumPy does.
+            return "unsettled"
         second = self.ask(reference, content, inputs)
         if second is not None and not difference(answer, second):
             return "as onnx.reference only"

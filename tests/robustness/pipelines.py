@@ -48,7 +48,7 @@ def random_pipeline(draw: Draw, first_op):
             _wrap_first_input(draw, inputs)
         names = {name: f"{name}_{index}" for name in inputs}
         step["inputs"] = [names.get(source, source) for source in step["inputs"]]
-        count = draw.randint(1, 4) if _has_more(op) and draw.chance(0.4) else op.results
+        count = draw.randint(1, 4) if op.max_results > 1 and draw.chance(0.4) else op.results
         step["outputs"] = [f"y{index}_{position}" for position in range(count)]
         pipeline.inputs |= {names[name]: value for name, value in inputs.items()}
         pipeline.steps.append(step)
@@ -57,10 +57,6 @@ def random_pipeline(draw: Draw, first_op):
         wrt = draw.sample(floats, draw.randint(1, len(floats)))
         pipeline.options["gradients"] = {"of": pipeline.steps[-1]["outputs"][0], "wrt": wrt}
     return pipeline
-
-
-def _has_more(op):
-    return op.counts_outputs or "tuple" in str(op.kernel.__annotations__["return"])
 
 
 def _valid_step(draw, op, dtype):

@@ -154,7 +154,9 @@ def _cosine_window(size: int, periodic: bool, dtype: DType, *terms: float) -> mx
     reserve([size], 32)
     period = size if periodic else size - 1
     angles = np.arange(size) * (math.tau / period) if period > 0 else np.full(size, math.pi)
-    return _table(np.sum([c * np.cos(n * angles) for n, c in enumerate(terms)], 0), dtype)
+    window = np.sum([c * np.cos(n * angles) for n, c in enumerate(terms)], 0)
+    # A peak of 1 less a rounding error would be cut to 0.
+    return _table(window.round(12) if dtype.kind in "iu" else window, dtype)
 
 
 @op("HannWindow")

@@ -39,7 +39,7 @@ def _describe(start: bytes, model: ModelProto) -> str:
         if start.startswith(prefix):
             return description
     if start.isascii() and b"".join(start.split()).decode().isprintable():
-        return "text, not an ONNX model"
+        return "text, not an ONNX model, and a saved pipeline's JSON would start with `{`"
     if model.HasField("graph"):
         return "an ONNX model without outputs or an opset: it may be truncated"
     return "not an ONNX model, or is truncated"
