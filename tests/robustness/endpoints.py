@@ -1,23 +1,21 @@
-"""Every way to send the server a few ONNX nodes. Each returns the last result, or a refusal.
+"""Every way to store a few ONNX nodes, and to run them. Each gives the last result, or a refusal.
 
 Pipelines know ops by their ONNX names too, and take their inputs in ONNX's order.
 """
 
-import numpy as np
+from contextlib import nullcontext
+
 from onnx import helper
 
-from opmill_ops.dtypes import parse_dtype
 from tests.robustness.answers import Refusal
 from tests.support import make_model
-
-_DATATYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64"}
 
 
 def node(op_type, *inputs, output="y", **attrs):
     return helper.make_node(op_type, inputs, [output], **attrs)
 
 
-def _steps(nodes):
+def steps_of(nodes):
     return [
         {
             "op": node.op_type,
@@ -29,84 +27,80 @@ def _steps(nodes):
     ]
 
 
-def _file(nodes, inputs, constants=None):
-    return make_model(nodes, inputs, ["y"], constants).SerializeToString()
-
-
-def _result(answer):
-    return answer if isinstance(answer, Refusal) else answer["y"]
-
-
-def _stored(model, run):
-    with model as program:
-        return _result(program if isinstance(program, Refusal) else run(program))
-
-
-def run(service, nodes, inputs):
-    return _result(service.run({"steps": _steps(nodes)}, inputs))
-
-
-def profile(service, nodes, inputs):
-    return _result(service.run({"steps": _steps(nodes), "profile": True}, inputs))
-
-
-def batch(service, nodes, inputs):
-    return _result(service.batch({"steps": _steps(nodes)}, [inputs] * 3)[-1])
-
-
-def stream(service, nodes, inputs):
-    return _result(service.stream({"steps": _steps(nodes)}, inputs))
+def pipeline(service, nodes, inputs):
+    return nullcontext({"steps": steps_of(nodes)})
 
 
 def saved_pipeline(service, nodes, inputs):
-    return _stored(service.saved(_steps(nodes), inputs, {}), lambda m: service.run(m, inputs))
+    return service.saved(steps_of(nodes), inputs, {})
 
 
 def saved_constants(service, nodes, inputs):
-    return _stored(service.saved(_steps(nodes), {}, inputs), lambda m: service.run(m, {}))
+    return service.saved(steps_of(nodes), {}, inputs)
 
 
 def onnx_model(service, nodes, inputs):
-    return _stored(service.uploaded(_file(nodes, inputs)), lambda m: service.run(m, inputs))
+    return service.uploaded(make_model(nodes, inputs, ["y"]).SerializeToString())
 
 
 def onnx_constants(service, nodes, inputs):
-    return _stored(service.uploaded(_file(nodes, {}, inputs)), lambda m: service.run(m, {}))
+    return service.uploaded(make_model(nodes, {}, ["y"], inputs).SerializeToString())
 
 
-def onnx_batch(service, nodes, inputs):
-    model = service.uploaded(_file(nodes, inputs))
-    return _stored(model, lambda m: service.batch(m, [inputs] * 3)[-1])
+def run(service, program, inputs):
+    return service.run(program, inputs)
 
 
-def model_step(service, nodes, inputs):
-    def call(model):
-        step = {"op": "model", "inputs": [*inputs], "attrs": {"name": model["model"]}}
-        return service.run({"steps": [step | {"outputs": ["y"]}]}, inputs)
-
-    return _stored(service.uploaded(_file(nodes, inputs)), call)
+def profile(service, program, inputs):
+    return service.run(program | {"profile": True}, inputs)
 
 
-def v2(service, nodes, inputs):
-    def infer(model):
-        tensors = [
-            {
-                "name": name,
-                "datatype": _DATATYPES.get(array.dtype.name, array.dtype.name.upper()),
-                "shape": array.shape,
-                "data": array.reshape(-1).tolist(),
-            }
-            for name, array in inputs.items()
-        ]
-        (reply,) = service.send("POST", f"/v2/models/{model['model']}/infer", {"inputs": tensors})
-        if "code" in reply:
-            return Refusal(**reply)
-        (y,) = reply["outputs"]
-        return {"y": np.array(y["data"], parse_dtype(y["datatype"])).reshape(y["shape"])}
-
-    return _stored(service.uploaded(_file(nodes, inputs)), infer)
+def batch(service, program, inputs):
+    return service.batch(program, [inputs] * 3)[-1]
 
 
-PIPELINE_ENDPOINTS = [run, profile, batch, stream, saved_pipeline, saved_constants]
-ONNX_ENDPOINTS = [onnx_model, onnx_constants, onnx_batch, model_step, v2]
-ENDPOINTS = PIPELINE_ENDPOINTS + ONNX_ENDPOINTS
+def stream(service, program, inputs):
+    return service.stream(_as_steps(program, inputs), inputs)
+
+
+def model_step(service, program, inputs):
+    return service.run(_as_steps(program, inputs), inputs)
+
+
+def v2_json(service, program, inputs):
+    return service.infer(program, inputs, binary=False)
+
+
+def v2_binary(service, program, inputs):
+    return service.infer(program, inputs, binary=True)
+
+
+def _as_steps(program, inputs):
+    if "steps" in program:
+        return program
+    step = {"op": "model", "inputs": [*inputs], "attrs": {"name": program["model"]}}
+    options = {name: value for name, value in program.items() if name != "model"}
+    return {"steps": [step | {"outputs": ["y"]}]} | options
+
+
+PIPELINE_FORMS = (pipeline, saved_pipeline, saved_constants)
+ONNX_FORMS = (onnx_model, onnx_constants)
+FORMS = PIPELINE_FORMS + ONNX_FORMS
+V1_CALLS = (run, profile, batch, stream, model_step)
+CALLS = (*V1_CALLS, v2_json, v2_binary)
+
+
+def result_of(answer):
+    return answer if isinstance(answer, Refusal) else answer["y"]
+
+
+def everywhere(service, nodes, inputs, forms=FORMS):
+    """The name of each way, with its result."""
+    for form in forms:
+        with form(service, nodes, inputs) as program:
+            if isinstance(program, Refusal):
+                yield form.__name__, program
+                continue
+            sent = {} if form in (saved_constants, onnx_constants) else inputs
+            for call in (run, profile, batch, stream) if form is pipeline else CALLS:
+                yield f"{form.__name__}, {call.__name__}", result_of(call(service, program, sent))

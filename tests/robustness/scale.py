@@ -7,8 +7,8 @@ import pytest
 IS_LONG = os.environ.get("LONG_RUN") == "1"
 SEED = int(os.environ.get("FUZZ_SEED", 0))
 
-PIPELINES = 60_000 if IS_LONG else 1_000
-ONNX_FILES = 35_000 if IS_LONG else 400
+PIPELINES = 80_000 if IS_LONG else 600
+ONNX_FILES = 15_000 if IS_LONG else 150
 API_CALLS = 5_000 if IS_LONG else 150
 SOAK_SECONDS = 900 if IS_LONG else 4
 

@@ -16,6 +16,7 @@ import psutil
 
 from opmill_ops.dtypes import DTYPES
 from opmill_ops.tensors import Quantized
+from tests.robustness import v2
 from tests.robustness.answers import Refusal
 from tests.service.server import running_server
 
@@ -35,22 +36,19 @@ class Service:
         # httpx would take more time than the server does.
         self._connection = http.client.HTTPConnection("127.0.0.1", server.port, PATIENCE_SECONDS)
 
-    def send(self, method, path, body=None):
-        """The lines of the reply, as JSON."""
-        content = json.dumps(body).encode() if isinstance(body, dict) else body
+    def exchange(self, method, path, content, headers=()):
         if time.monotonic() - self._last_used > KEEP_ALIVE_SECONDS:
             self._connection.close()
-        self._connection.request(method, path, content)
+        self._connection.request(method, path, content, dict(headers))
         response = self._connection.getresponse()
         self._last_used = time.monotonic()
         self.statuses[response.status] += 1
-        lines = response.read().splitlines()
-        if not path.startswith("/v2"):
-            return [orjson.loads(line) for line in lines]
-        # The protocol has bare NaNs, and errors with no status or code.
-        reply = json.loads(lines[0])
-        problem = {"status": response.status, "code": "v2", "detail": reply.get("error")}
-        return [problem if "error" in reply else reply]
+        return response
+
+    def send(self, method, path, body=None):
+        """The lines of the reply, as JSON."""
+        content = json.dumps(body).encode() if isinstance(body, dict) else body
+        return [*map(orjson.loads, self.exchange(method, path, content).read().splitlines())]
 
     def run(self, program, inputs):
         body = _request(program, inputs)
@@ -68,6 +66,15 @@ class Service:
         if isinstance(answers[-1], Refusal):
             return answers[-1]
         return {name: value for answer in answers for name, value in answer.items()}
+
+    def infer(self, program, inputs, *, binary):
+        """Run a model through the Open Inference Protocol."""
+        content, headers = v2.request(inputs, binary)
+        response = self.exchange("POST", f"/v2/models/{program['model']}/infer", content, headers)
+        if response.status == 200:
+            return v2.outputs(response)
+        detail = json.load(response)["error"]
+        return self._answer({"status": response.status, "code": "v2", "detail": detail})
 
     def saved(self, steps, inputs, constants):
         declared = {name: {"dtype": array.dtype.name} for name, array in inputs.items()}

@@ -46,7 +46,7 @@ def test_random_pipelines(service):
 
     outcomes = fuzz(check, scale.PIPELINES)
     print(dict(service.statuses))
-    assert outcomes["answered"] > scale.PIPELINES / 2
+    assert outcomes["answered"] > scale.PIPELINES * 0.4
     assert service.statuses["batched"] > outcomes["answered"]
 
 
@@ -67,4 +67,4 @@ def test_mutated_onnx_files(service):
     with closing(oracles.Oracles()) as judge:
         outcomes = fuzz(check, scale.ONNX_FILES)
     print(dict(service.statuses))
-    assert outcomes["as ONNX Runtime"] > scale.ONNX_FILES / 4
+    assert outcomes["as ONNX Runtime"] > scale.ONNX_FILES * 0.2

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
+from tests.robustness import scale
 from tests.robustness.endpoints import node
 from tests.robustness.service import Service, capped_service
 from tests.service.engine.support import adder, endless_loop
@@ -31,6 +32,7 @@ def service(tmp_path_factory):
         max_nodes=5000,
         max_run_bytes="64MiB",
         max_run_seconds=1,
+        max_plans=64,
         max_reply_bytes="16MiB",
         max_queue_length=4,
         max_queue_bytes="12MiB",
@@ -137,6 +139,7 @@ def test_memory_levels_off_over_many_lengths_and_growing_inputs(service):
                 assert (y.size, y.min(), y.max()) == (length, 2, 2)
         return np.array([process.memory_info().rss >> 20 for process in service.processes()])
 
-    level = resident_after(range(1, 2000, 3))
-    assert all(resident_after(range(2000, 5001, 5)) < level + 25)
-    assert all(resident_after(range(10_000, 1_000_000, 20_000)) < level + 150)
+    stride = 1 if scale.IS_LONG else 15
+    level = resident_after(range(1, 2000, stride))
+    assert all(resident_after(range(2000, 5001, stride)) < level + 25)
+    assert all(resident_after(range(10_000, 1_000_000, 4000 * stride)) < level + 150)

@@ -185,7 +185,7 @@ def be_a_client(server, seed, end):
 
 @pytest.fixture
 def soaked(tmp_path):
-    with capped_service(tmp_path, max_run_bytes="256MiB") as service:
+    with capped_service(tmp_path, max_run_bytes="256MiB", warm_up=scale.IS_LONG) as service:
         files = {name: model.SerializeToString() for name, model in MODELS.items()}
         for name, content in (files | {"endless": endless_loop()}).items():
             assert "code" not in service.send("PUT", f"/v1/models/{name}", content)[0]

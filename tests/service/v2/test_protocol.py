@@ -61,6 +61,8 @@ def test_nested_data_and_fields_of_other_servers_are_taken(client):
         ({"inputs": [IN_BINARY | {"shape": [2**40, 1, 2]}]}, bytes(8), 422, "too large"),
         ({"inputs": [IN_BINARY | {"shape": [-1, 1, 2]}]}, bytes(8), 422, "shape"),
         ({"inputs": [IN_BINARY | {"shape": [1] * 99}]}, bytes(8), 413, "max_rank"),
+        ({"inputs": [IN_JSON | {"data": [1] * 7}]}, b"", 422, "the data has 7"),
+        ({"inputs": [IN_JSON | {"data": [[1, 2], [3]]}]}, b"", 422, "ragged"),
         ({"inputs": [IN_JSON, IN_JSON]}, b"", 422, "more than once"),
         ({"inputs": [IN_JSON | {"datatype": "FP33"}]}, b"", 422, "not a dtype"),
         ({"inputs": [IN_JSON | {"data": [1, None]}]}, b"", 422, "null"),
