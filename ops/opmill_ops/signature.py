@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 import numpy as np
@@ -98,6 +98,6 @@ def read_signature(
         takes = next(part for part in parts if isinstance(part, Takes))
         tied = not takes.raw and not any(part is UNTIED for part in parts)
         variadic = parameter.kind is parameter.VAR_POSITIONAL
-        optional = parameter.default is not parameter.empty
+        optional = parameter.default is not parameter.empty or (NoneType in parts and not takes.raw)
         tensors.append(TensorParam(name, takes, tied, optional, variadic))
     return tuple(tensors), attrs

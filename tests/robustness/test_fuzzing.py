@@ -17,6 +17,8 @@ from tests.robustness.ways import check_pipeline, run_in_every_way
 
 pytestmark = scale.unhurried
 
+PRECISIONS = ("float16", "bfloat16", "int8", "int4")
+
 
 def fuzz(check, count):
     """Count what `check(draw)` returns. A failure doesn't end the run, and names its seed."""
@@ -31,6 +33,8 @@ def fuzz(check, count):
         except Exception as error:
             failures.append(f"Draw({int.from_bytes(key)}): {type(error).__name__}: {error}")
             print(failures[-1], flush=True)
+        if (done := outcomes.total() + len(failures)) % 2500 == 0:
+            print(f"{done} so far: {dict(outcomes)}", flush=True)
 
     with np.printoptions(threshold=50):
         each()
@@ -54,13 +58,14 @@ def test_mutated_onnx_files(service):
     def check(draw):
         sample = random_sample(draw)
         content = mutated_file(draw, sample)
-        with service.uploaded(content) as model:
+        options = {"precision": draw.choice(PRECISIONS)} if draw.chance(0.1) else {}
+        with service.uploaded(content, **options) as model:
             if isinstance(model, Refusal):
                 return "refused at upload"
             answer = run_in_every_way(service, draw, model | {"seed": 1}, sample.inputs)
         if isinstance(answer, Refusal):
             return "refused at run"
-        if draw.was_extreme or any(word in content for word in oracles.RANDOM_OPS):
+        if options or draw.was_extreme or any(word in content for word in oracles.RANDOM_OPS):
             return "answered"
         return judge.verdict(content, sample.inputs, answer)
 
