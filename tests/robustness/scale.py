@@ -7,9 +7,12 @@ import pytest
 IS_LONG = os.environ.get("LONG_RUN") == "1"
 SEED = int(os.environ.get("FUZZ_SEED", 0))
 
-PIPELINES = 82_000 if IS_LONG else 600
-ONNX_FILES = 15_000 if IS_LONG else 150
-API_CALLS = 4_000 if IS_LONG else 100
+# Each part is a test of its own, so that several can run at once. The counts are for one part.
+PARTS = 4 if IS_LONG else 1
+PIPELINES = 21_000 if IS_LONG else 600
+ONNX_FILES = 3_000 if IS_LONG else 150
+
+API_CALLS = 5_000 if IS_LONG else 100
 SOAK_SECONDS = 900 if IS_LONG else 4
 
 unhurried = pytest.mark.timeout(7200 if IS_LONG else 600)

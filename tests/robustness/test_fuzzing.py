@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import closing
 
 import numpy as np
+import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
@@ -15,16 +16,16 @@ from tests.robustness.mutations import mutated_file
 from tests.robustness.pipelines import STEP_OPS, random_pipeline
 from tests.robustness.ways import check_pipeline, run_in_every_way
 
-pytestmark = scale.unhurried
+pytestmark = [scale.unhurried, pytest.mark.parametrize("part", range(scale.PARTS))]
 
 PRECISIONS = ("float16", "bfloat16", "int8", "int4")
 
 
-def fuzz(check, count):
+def fuzz(check, count, part):
     """Count what `check(draw)` returns. A failure doesn't end the run, and names its seed."""
     outcomes, failures = Counter(), []
 
-    @seed(scale.SEED)
+    @seed(scale.SEED * scale.PARTS + part)
     @settings(max_examples=count)
     @given(st.binary(min_size=8, max_size=8))
     def each(key):
@@ -33,7 +34,7 @@ def fuzz(check, count):
         except Exception as error:
             failures.append(f"Draw({int.from_bytes(key)}): {type(error).__name__}: {error}")
             print(failures[-1], flush=True)
-        if (done := outcomes.total() + len(failures)) % 2500 == 0:
+        if (done := outcomes.total() + len(failures)) % 1000 == 0:
             print(f"{done} so far: {dict(outcomes)}", flush=True)
 
     with np.printoptions(threshold=50):
@@ -43,18 +44,18 @@ def fuzz(check, count):
     return outcomes
 
 
-def test_random_pipelines(service):
+def test_random_pipelines(service, part):
     def check(draw):
         answer = check_pipeline(service, draw, random_pipeline(draw, draw.choice(STEP_OPS)))
         return answer.status if isinstance(answer, Refusal) else "answered"
 
-    outcomes = fuzz(check, scale.PIPELINES)
+    outcomes = fuzz(check, scale.PIPELINES, part)
     print(dict(service.statuses))
     assert outcomes["answered"] > scale.PIPELINES * 0.4
     assert service.statuses["batched"] > outcomes["answered"]
 
 
-def test_mutated_onnx_files(service):
+def test_mutated_onnx_files(service, part):
     def check(draw):
         sample = random_sample(draw)
         content = mutated_file(draw, sample)
@@ -70,6 +71,6 @@ def test_mutated_onnx_files(service):
         return judge.verdict(content, sample.inputs, answer)
 
     with closing(oracles.Oracles()) as judge:
-        outcomes = fuzz(check, scale.ONNX_FILES)
+        outcomes = fuzz(check, scale.ONNX_FILES, part)
     print(dict(service.statuses))
     assert outcomes["as ONNX Runtime"] > scale.ONNX_FILES * 0.2
