@@ -9,6 +9,7 @@ import time
 
 CRASH, HANG, RAISE, WEDGE_DEVICE, HELD = range(9001, 9006)
 POISON = b"a file that crashes the parser"
+TAR_PIT = b"a file that the parser never finishes"
 
 
 def crash():
@@ -44,6 +45,8 @@ def main(boot):
     def import_onnx(path, limits):
         if path.read_bytes() == POISON:
             crash()
+        if path.read_bytes() == TAR_PIT:
+            time.sleep(600)
         return real_import(path, limits)
 
     Runner.launch, loading.import_onnx = launch, import_onnx

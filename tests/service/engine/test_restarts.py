@@ -10,7 +10,7 @@ from opmill.engine.blame import Blame
 from opmill.engine.facade import Engine
 from opmill.engine.messages import RunRequest
 from opmill_ops.errors import DeadlineExceeded, Invalid
-from tests.service.engine.faulty import CRASH, HANG, POISON, WEDGE_DEVICE
+from tests.service.engine.faulty import CRASH, HANG, POISON, TAR_PIT, WEDGE_DEVICE
 from tests.service.engine.support import ONE, adder, answer, endless_loop, pipeline, until, upload
 
 pytestmark = pytest.mark.anyio
@@ -86,6 +86,14 @@ async def test_the_run_time_limit_restarts_it_only_if_it_must(supervise):
                 error = await among_innocents(engine, engine.run(request))
                 assert (type(error), error.fields["limit"]) == (DeadlineExceeded, "max_run_seconds")
                 await until(engine, lambda now, expected=restarts: now.restarts == expected)
+
+
+async def test_a_load_that_never_ends_is_stopped_and_others_are_answered_meanwhile(supervise):
+    with supervise(max_load_seconds=1, device="cpu", warm_up=False) as running:
+        async with Engine(*running) as engine:
+            error = await among_innocents(engine, upload(engine, "stuck", TAR_PIT))
+            assert (type(error), error.fields["limit"]) == (DeadlineExceeded, "max_load_seconds")
+            assert await engine.list_models() == []
 
 
 def test_only_repeated_deaths_alone_convict():

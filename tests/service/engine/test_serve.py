@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -131,6 +132,22 @@ def test_nothing_outlives_a_sigkill_even_when_the_engine_is_stuck(tmp_path, pyte
         server.send_signal(signal.SIGKILL)
     assert_gone(family)
     assert not scratch.exists()
+
+
+def test_with_a_certificate_it_speaks_only_https(tmp_path, monkeypatch):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=opmill -days 1 -addext"
+    files = ["subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
+    subprocess.run([*request.split(), *files], check=True, capture_output=True)
+    monkeypatch.setenv("OPMILL_TLS_CERT", str(cert))
+    monkeypatch.setenv("OPMILL_TLS_KEY", str(key))
+    body = {"inputs": {"x": [2]}, "steps": ["neg"]}
+    with serving(tmp_path / "store") as (_, url):
+        trust = ssl.create_default_context(cafile=cert)
+        reply = httpx.post(f"{url}/v1/run", json=body, verify=trust, timeout=60)
+        assert (url[:6], reply.json()["outputs"]["output"]["data"]) == ("https:", [-2])
+        with pytest.raises(httpx.TransportError):
+            httpx.post(f"{url.replace('https', 'http')}/v1/run", json=body)
 
 
 def test_a_port_in_use_is_named(tmp_path):
