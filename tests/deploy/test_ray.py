@@ -201,4 +201,5 @@ def test_deploying_to_a_running_cluster_and_killing_it(tmp_path):
         processes = psutil.Process(server.process.pid).children(recursive=True)
         check_only_loopback_is_used(processes)
         server.process.kill()
-        wait_until(lambda: not any(map(is_alive, processes)))
+        # Ray's two agents first spend a minute trying to report it.
+        wait_until(lambda: not any(map(is_alive, processes)), 120)
