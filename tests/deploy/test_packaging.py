@@ -30,7 +30,8 @@ def install(source, home):
 
 
 def check_it_serves(command, home):
-    with running_server(home, ["env", "-u", "PYTHONPATH", f"HOME={home}", *command]) as server:
+    outside = ["env", "-u", "PYTHONPATH", "-u", "PYTHONDONTWRITEBYTECODE", f"HOME={home}"]
+    with running_server(home, [*outside, *command]) as server:
         http = server.client
         negate = model_file("(float[n] x) => (float[n] y) { y = Neg(x) }")
         assert http.put("/v1/models/negate", content=negate).is_success
@@ -66,22 +67,26 @@ def test_a_git_url_serves(tmp_path, pytestconfig):
     check_it_serves([tmp_path / ".local/bin/opmill", "serve"], tmp_path)
 
 
-def resolve(root, requirement, platform, python, *options):
-    """The names of the packages, all of which have wheels."""
+def mlx_packages(folder, requirements, platform, python, *options):
+    """Those among the requirements' resolution, in which every package must have a wheel."""
     command = [UV, "pip", "compile", "-", "--only-binary=:all:", "--no-binary=opmill", *options]
     command += ["--python-platform", platform, "--python-version", python]
-    pins = run(*command, cwd=root, stdin=requirement, MACOSX_DEPLOYMENT_TARGET="14.0")
-    return set(re.findall(r"^([\w-]+)==", pins, re.MULTILINE))
+    pins = run(*command, cwd=folder, stdin=requirements, MACOSX_DEPLOYMENT_TARGET="14.0")
+    return set(re.findall(r"^(mlx[\w-]*)==", pins, re.MULTILINE))
 
 
-@pytest.mark.parametrize("python", ["3.11", "3.12", "3.13", "3.14"])
-def test_everything_resolves_for_apple_silicon(pytestconfig, python):
-    root = pytestconfig.rootpath
-    names = resolve(root, ".[otel,ray]", "aarch64-apple-darwin", python, "--group=dev")
-    assert {name for name in names if name.startswith("mlx")} == {"mlx", "mlx-metal"}
+def test_what_uv_run_picks_has_wheels_for_apple_silicon(tmp_path, pytestconfig):
+    for name in ("pyproject.toml", "README.md", "service/opmill/__init__.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(pytestconfig.rootpath / name, tmp_path / name)
+    export = [UV, "export", "--group=dev", "--all-extras", "--no-hashes", "--no-emit-project"]
+    pins = run(*export, "--python", sys.executable, cwd=tmp_path)
+    for python in ("3.11", "3.12", "3.13", "3.14"):
+        found = mlx_packages(tmp_path, pins, "aarch64-apple-darwin", python, "--no-deps")
+        assert found == {"mlx", "mlx-metal"}
 
 
 def test_the_nvidia_install_has_one_mlx_library(pytestconfig):
     root, excludes = pytestconfig.rootpath, "--excludes=deploy/cuda-excludes.txt"
-    names = resolve(root, ".[cuda]", "x86_64-manylinux_2_35", "3.13", excludes)
-    assert {name for name in names if name.startswith("mlx")} == {"mlx", "mlx-cuda-13"}
+    found = mlx_packages(root, ".[cuda]", "x86_64-manylinux_2_35", "3.13", excludes)
+    assert found == {"mlx", "mlx-cuda-13"}
