@@ -43,11 +43,17 @@ def example_file(client):
     return {"name": "example.onnx", "mimeType": "application/octet-stream", "buffer": content}
 
 
+def press(button):
+    """`click` scrolls and waits for frames, and Swagger UI is slow to draw them."""
+    button.dispatch_event("click")
+
+
 def try_it_out(page, operation_id, file=None, media_type=None, data_file=None):
     """The status that the page shows."""
     block = page.locator(f".opblock[id$='-{operation_id}']")
-    block.locator(".opblock-summary-control").click()
-    block.locator(".try-out__btn:not(.cancel):not(.reset)").click()
+    press(block.locator(".opblock-summary-control"))
+    if (button := block.locator(".try-out__btn").first).inner_text() != "Cancel":
+        press(button)
     if media_type:
         block.locator(".body-param-content-type select").select_option(media_type)
     if file:
@@ -56,11 +62,10 @@ def try_it_out(page, operation_id, file=None, media_type=None, data_file=None):
         block.locator(".json-schema-form-item-add").click()
         block.locator("input[type=file]").nth(1).set_input_files(data_file)
     with page.expect_response(lambda _: True) as reply:
-        block.locator("button.execute").click()
+        press(block.locator("button.execute"))
     shown = block.locator(".live-responses-table tbody .response-col_status")
     playwright.expect(shown).to_have_text(str(reply.value.status), timeout=60_000)
-    block.locator(".try-out__btn.cancel").click()
-    block.locator(".opblock-summary-control").click()
+    press(block.locator(".opblock-summary-control"))
     return reply.value.status
 
 
