@@ -94,7 +94,7 @@ def run_application(settings: Settings, replicas: int, max_cpus: float) -> Deplo
             run(running)
         handle = run(replicas)
     except RuntimeError as error:
-        raise Unavailable(f"The replicas could not start: {error}") from None
+        raise Unavailable(f"The replicas could not start; the log says why. {error}") from None
     log.info("Serving on %s, with %d replicas over %s", url, replicas, settings.models_dir)
     return handle
 
