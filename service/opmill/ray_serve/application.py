@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 import ray
 from ray import serve
+from ray._common.network_utils import build_address  # type: ignore[attr-defined]
 from ray._common.tls_utils import add_port_to_grpc_server
-from ray._raylet import build_address
 from ray.serve._private import replica as ray_replica
 from ray.serve._private.common import ReplicaState
 from ray.serve.config import HTTPOptions
