@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from opmill_ops.backend import mx
 from opmill_ops.kernels.branches import is_differentiating
-from opmill_ops.kernels.integer_products import bounded_matmul
+from opmill_ops.kernels.integer_products import bounded_matmul, is_exact
 from opmill_ops.kernels.linalg import affine
 from opmill_ops.kernels.sliding import Slide, padded, spaced, windows
 from opmill_ops.trace import current, is_known, on_cuda, on_gpu, reserve
@@ -64,7 +64,7 @@ def convolve_integers(
     x, weight = x.astype(mx.float32), weight.astype(mx.float32)
     if x.size == 0 or weight.size == 0:
         return _zeros(x, weight, slides, mx.int32)
-    if _is_small_depthwise(weight, group) and MAX_SHIFTS * bound <= 1 << 24:
+    if _is_small_depthwise(weight, group) and is_exact(MAX_SHIFTS, bound):
         return _by_shifts(x, weight, slides).astype(mx.int32)
     return _by_matmul(x, weight, slides, group, lambda a, b: bounded_matmul(a, b, bound))
 

@@ -11,8 +11,16 @@ from opmill_ops.trace import on_gpu, reserve
 _EXACT_UP_TO = {mx.float32: 1 << 24, mx.float64: 1 << 53}
 
 
+def is_exact(depth: int, bound: int) -> bool:
+    """Whether float32 adds so many whole numbers exactly, if their mean size is within `bound`."""
+    return depth * bound <= _EXACT_UP_TO[mx.float32]
+
+
 def bounded_matmul(a: mx.array, b: mx.array, bound: int = 255 * 255) -> mx.array:
-    """`a @ b` in int32, for whole numbers of any dtype whose products lie within ±`bound`."""
+    """`a @ b` in int32, for whole numbers of any dtype whose products lie within ±`bound`.
+
+    Where `is_exact`, it is enough that the products of each sum do so on average.
+    """
     return _in_pieces(a.astype(mx.float32), b.astype(mx.float32), bound, mx.int32)
 
 

@@ -9,13 +9,14 @@ from opmill_ops.kernels import activations
 from opmill_ops.kernels.attention_core import of_rank
 from opmill_ops.kernels.axes import resolve_axis, take
 from opmill_ops.kernels.convolution import conv_channels_last
+from opmill_ops.kernels.fused_linear import widened
 from opmill_ops.kernels.linalg import gemm
 from opmill_ops.kernels.normalization import layer_norm, rms_norm
 from opmill_ops.kernels.reductions import average
 from opmill_ops.kernels.sliding import AutoPad, to_channels_first, to_channels_last
 from opmill_ops.op import op
 from opmill_ops.params import Float, Index, Own, Positive, Size
-from opmill_ops.trace import guard_index
+from opmill_ops.trace import guard_index, on_gpu
 
 
 def _skip_rows(x: mx.array, skip: mx.array, *_: Any, **__: Any) -> list[int]:
@@ -78,7 +79,7 @@ def simplified_layer_norm(
 
 @op(
     "com.microsoft.EmbedLayerNormalization",
-    widen="cpu",
+    widen=False,
     rows=lambda *tensors, **_: of_rank(tensors, 2, 0, 1, 7, 8),
 )
 def embed_layer_norm(
@@ -101,7 +102,11 @@ def embed_layer_norm(
     The further results are each sample's length by `mask`, and that sum.
     """
     tables = (positions, segments, scale, shift)
-    return embed_words(embedded(words, ids), segment_ids, *tables, mask, position_ids, epsilon)
+    vectors = embedded(words, ids)
+    # A CPU computes in float32, but need not widen the rows that it doesn't take.
+    wide = vectors if on_gpu() else widened(vectors)
+    y, lengths, total = embed_words(wide, segment_ids, *tables, mask, position_ids, epsilon)
+    return y.astype(vectors.dtype), lengths, total.astype(vectors.dtype)
 
 
 def embed_words(

@@ -12,12 +12,15 @@ from opmill_ops.kernels.axes import along, cut, resolve_axis, with_axis
 from opmill_ops.kernels.casts import convert
 from opmill_ops.op import op
 from opmill_ops.params import Anything, DTypeAttr, Size, Takes
+from opmill_ops.trace import on_gpu
 from opmill_ops.values import Narrow, Value, dtype_of, mx_dtype, type_name, typed
 
 BYTES = ("int8", "uint8")
 _INTEGER_CODES = (*BYTES, "int16", "uint16", *NARROW_INTEGERS)
 _CODES = _INTEGER_CODES + tuple(name for name in NARROW_FLOATS if name != "float8_e8m0fnu")
 _SCALES = (*FLOATS, "float8_e8m0fnu")
+# A float32 of this size has no fraction, so adding it rounds, with ties to even.
+_ROUNDER = 1.5 * 2**23
 
 Byte: TypeAlias = Annotated[mx.array, Takes(BYTES)]
 Float32: TypeAlias = Annotated[mx.array, Takes(("float32",))]
@@ -33,12 +36,25 @@ def quantize_values(
 
 
 def _integer_codes(scaled: mx.array, zero_point: mx.array | None, dtype: DType) -> mx.array:
+    if not on_gpu():
+        return _codes_by_sums(scaled.astype(mx.float32), zero_point, dtype)
     codes = mx.round(scaled.astype(mx.float32))
     if zero_point is not None:
         codes = codes + zero_point.astype(mx.float32)
     bounds = ml_dtypes.iinfo(dtype)
     codes = mx.where(codes > bounds.min, mx.minimum(codes, bounds.max), bounds.min)
     return codes.astype(mx_dtype(dtype))
+
+
+def _codes_by_sums(scaled: mx.array, zero_point: mx.array | None, dtype: DType) -> mx.array:
+    """On a CPU these steps vectorize, and `round` and `where` don't."""
+    bounds = ml_dtypes.iinfo(dtype)
+    offset = -bounds.min - _ROUNDER
+    shift = offset if zero_point is None else zero_point.astype(mx.float32) + offset
+    above_lowest = mx.minimum((scaled + _ROUNDER) + shift, bounds.max - bounds.min)
+    # A NaN becomes the lowest int32 on x86, and 0 on ARM.
+    codes = mx.maximum(above_lowest.astype(mx.int32), 0)
+    return (codes + bounds.min if bounds.min else codes).astype(mx_dtype(dtype))
 
 
 def to_codes(

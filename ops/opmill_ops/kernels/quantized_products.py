@@ -1,5 +1,8 @@
 """Matmul and convolution on linearly quantized bytes. The integer sums are exact."""
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
@@ -8,7 +11,7 @@ from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
 from opmill_ops.kernels.convolution import conv_slides
 from opmill_ops.kernels.convolving import convolve_integers
-from opmill_ops.kernels.integer_products import bounded_matmul
+from opmill_ops.kernels.integer_products import bounded_matmul, is_exact
 from opmill_ops.kernels.quantize_linear import (
     BYTES,
     Byte,
@@ -20,10 +23,16 @@ from opmill_ops.kernels.quantize_linear import (
     spread,
     to_codes,
 )
-from opmill_ops.kernels.sliding import AutoPad, each_sample, to_channels_first, to_channels_last
+from opmill_ops.kernels.sliding import (
+    AutoPad,
+    each_sample,
+    in_both_layouts,
+    to_channels_first,
+    to_channels_last,
+)
 from opmill_ops.op import op
 from opmill_ops.params import Anything, Float, Own, Positive, Size, Takes
-from opmill_ops.trace import is_known, read
+from opmill_ops.trace import is_known, on_gpu, read, reserve
 from opmill_ops.values import Value, dtype_of
 
 # A second operand and its zero point share a dtype, which need not be the first's.
@@ -40,6 +49,27 @@ def _reach(codes: mx.array, zero_point: mx.array | None) -> int:
     zeros = np.asarray(0 if zero_point is None else read(zero_point))
     bounds = np.iinfo(dtype_of(codes))
     return int(max(bounds.max - int(zeros.min()), int(zeros.max()) - bounds.min))
+
+
+def _product_bound(
+    reach: int,
+    weights: mx.array,
+    zero_point: mx.array | None,
+    depth: int,
+    columns: Callable[[], mx.array],
+) -> int:
+    """What `bounded_matmul` may assume of sums of `depth` products with codes of that reach.
+
+    Real weights are mostly small, so their own sizes often show that a sum needs no pieces. On a
+    CPU that is worth a look at `columns`, the centred weights, once for each plan.
+    """
+    worst = reach * _reach(weights, zero_point)
+    is_constant = is_known(weights) and (zero_point is None or is_known(zero_point))
+    if on_gpu() or not (is_constant and weights.size) or is_exact(depth, worst):
+        return worst
+    reserve(weights.shape, 8)
+    mean = -(-int(mx.abs(columns()).sum(0).max()) // depth)
+    return reach * max(mean, 1) if is_exact(depth, reach * mean) else worst
 
 
 def _per_line(parameter: mx.array, matrices: mx.array, axis: int) -> mx.array:
@@ -82,9 +112,11 @@ def matmul_integer(
     /,
 ) -> mx.array:
     """Multiply 8-bit matrices, less their zero points, into int32."""
+    right = partial(_centred_lines, b, b_zero_point, -1)
     bound = _reach(a, a_zero_point) * _reach(b, b_zero_point)
-    left, right = _centred_lines(a, a_zero_point, -2), _centred_lines(b, b_zero_point, -1)
-    return bounded_matmul(left, right, bound)
+    if b.ndim == 2:
+        bound = _product_bound(_reach(a, a_zero_point), b, b_zero_point, len(b), right)
+    return bounded_matmul(_centred_lines(a, a_zero_point, -2), right(), bound)
 
 
 @op("QLinearMatMul", differentiable=False, widen=False)
@@ -177,8 +209,8 @@ def _requantized(sums: mx.array, scale: mx.array, y_scale: mx.array, zero_point:
     return to_codes(scaled, scalar(zero_point), dtype_of(zero_point))
 
 
-@op("ConvInteger", differentiable=False, rows=each_sample)
-def conv_integer(
+@in_both_layouts("ConvInteger", moved=2, differentiable=False, rows=each_sample)
+def conv_integer_channels_last(
     x: Byte,
     weight: OtherByte,
     x_zero_point: Byte | None = None,
@@ -193,8 +225,6 @@ def conv_integer(
     auto_pad: AutoPad = "NOTSET",
 ) -> mx.array:
     """Convolve 8-bit tensors, less their zero points, into int32."""
-    bound = _reach(x, x_zero_point) * _reach(weight, weight_zero_point)
-    x, weight = to_channels_last(x), to_channels_last(weight)
     slides = conv_slides(
         x,
         weight,
@@ -205,9 +235,16 @@ def conv_integer(
         pads=pads,
         auto_pad=auto_pad,
     )
-    x = centred(x, None if x_zero_point is None else scalar(x_zero_point))
     zeros = None if weight_zero_point is None else spread(weight_zero_point, weight.shape, 0)
-    return to_channels_first(convolve_integers(x, centred(weight, zeros), slides, group, bound))
+    bound = _product_bound(
+        _reach(x, x_zero_point),
+        weight,
+        weight_zero_point,
+        math.prod(weight.shape[1:]),
+        lambda: centred(weight, zeros).flatten(1).T,
+    )
+    x = centred(x, None if x_zero_point is None else scalar(x_zero_point))
+    return convolve_integers(x, centred(weight, zeros), slides, group, bound)
 
 
 @op("QLinearConv", differentiable=False, rows=each_sample)
@@ -231,9 +268,9 @@ def qlinear_conv(
     auto_pad: AutoPad = "NOTSET",
 ) -> Value:
     """Convolve quantized tensors, add an int32 `bias`, and quantize the result."""
-    sums = conv_integer(
-        x,
-        weight,
+    sums = conv_integer_channels_last(
+        to_channels_last(x),
+        to_channels_last(weight),
         x_zero_point,
         weight_zero_point,
         group=group,
@@ -243,6 +280,7 @@ def qlinear_conv(
         pads=pads,
         auto_pad=auto_pad,
     )
+    sums = to_channels_first(sums)
     sums = sums if bias is None else sums + spread(bias, sums.shape, 1)
     scale = scalar(x_scale) * spread(weight_scale, sums.shape, 1)
     return _requantized(sums, scale, y_scale, y_zero_point)

@@ -134,8 +134,12 @@ def max_roi_pool(
     corners = np.trunc(corners + np.copysign(0.5, corners))
     images, parts = mx.contiguous(to_channels_last(x)), []
     for sample, (left, top, right, bottom) in zip(boxes[:, 0], corners, strict=True):
-        rows = _bin_maxima(images[int(sample)], top, bottom, pooled_shape[0])
-        parts.append(_bin_maxima(rows.swapaxes(0, 1), left, right, pooled_shape[1]).T)
+        # Only the box's own columns, and one more that rounding may reach.
+        start = int(np.clip(left, 0, x.shape[3] - 1))
+        stop = int(np.clip(max(left, right) + 2, start + 1, x.shape[3]))
+        rows = _bin_maxima(images[int(sample), :, start:stop], top, bottom, pooled_shape[0])
+        box = _bin_maxima(rows.swapaxes(0, 1), left - start, right - start, pooled_shape[1])
+        parts.append(box.T)
         checkpoint(parts[-1])
     return mx.stack(parts) if parts else mx.zeros([0, x.shape[1], *pooled_shape], x.dtype)
 

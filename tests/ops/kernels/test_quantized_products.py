@@ -188,3 +188,14 @@ def test_dynamic_quantize_lstm(rng):
     tensors += [each for _ in "wr" for each in (scales(rng, *lines), np.zeros(lines, np.int8))]
     attrs = {"direction": direction, "hidden_size": hidden, "outputs": ("y", "h", "c")}
     check_node("com.microsoft.DynamicQuantizeLSTM", tensors, fed=(0, 5, 6), **attrs)
+
+
+@pytest.mark.parametrize("heavy", [0, 500, 4099])
+def test_sums_with_stored_weights_are_exact_however_few_of_them_are_large(heavy):
+    weights = np.ones((4099, 2), np.int8)
+    weights[:heavy, 1] = -127
+    x = np.full((1, 4099), 255, np.uint8)
+    expected = x.astype(np.int64) @ weights
+    np.testing.assert_array_equal(run_node("MatMulInteger", [x, weights])[0], expected)
+    (y,) = run_node("ConvInteger", [x[..., None], weights.T[..., None]])
+    np.testing.assert_array_equal(y[..., 0], expected)
