@@ -8,7 +8,7 @@ from opmill_ops.dtypes import INTEGERS
 from opmill_ops.errors import Invalid
 from opmill_ops.kernels.arithmetic import is_float
 from opmill_ops.kernels.branches import clamp, is_differentiating, larger, select, smaller
-from opmill_ops.kernels.numerics import logistic, precisely, takes_cpu_shortcut
+from opmill_ops.kernels.numerics import logistic, precisely, quick_exp, takes_cpu_shortcut
 from opmill_ops.op import op
 from opmill_ops.params import Float, Number
 
@@ -120,7 +120,12 @@ def log_sigmoid(x: Float, /) -> mx.array:
 @op("Softplus")
 def softplus(x: Float, /) -> mx.array:
     """log(1 + exp(x))."""
-    return mx.logaddexp(x, 0)
+    if not takes_cpu_shortcut(x):
+        return mx.logaddexp(x, 0)
+    # `log` takes a third of `log1p`'s time, and the last term is what the sum rounded away.
+    small = quick_exp(-mx.abs(x))
+    rounded = 1 + small
+    return relu(x) + (mx.log(rounded) + (small - (rounded - 1)) / rounded)
 
 
 @op("Softsign")
@@ -146,7 +151,12 @@ def hard_swish(x: Float, /) -> mx.array:
 @op("Mish")
 def mish(x: Float, /) -> mx.array:
     """x * tanh(softplus(x))."""
-    return _gate(x, mx.tanh(softplus(_tamed(x))))
+    if not takes_cpu_shortcut(x):
+        return _gate(x, mx.tanh(softplus(_tamed(x))))
+    # The same, with one transcendental function for three. From 20 on the weight is 1.
+    power = quick_exp(mx.minimum(x, 20))
+    excess = power * (power + 2)
+    return _gate(x, excess / (excess + 2))
 
 
 @op("Gelu", "com.microsoft.Gelu")
@@ -168,7 +178,7 @@ def _gelu_from_tail(x: mx.array) -> mx.array:
     exponent = mx.array(_LOG2_TAIL[0])
     for coefficient in _LOG2_TAIL[1:]:
         exponent = exponent * distance + coefficient
-    return relu(x) - distance * mx.power(2, exponent)
+    return relu(x) - distance * mx.power(2.0, exponent)
 
 
 @op("com.microsoft.BiasGelu", pipeline=False)

@@ -9,7 +9,7 @@ from opmill_ops.kernels.fused_linear import widened
 from opmill_ops.kernels.products import float_matmul
 from opmill_ops.kernels.shapes import reshape, swap_axes, transpose
 from opmill_ops.kernels.slicing import concat, slice_
-from opmill_ops.kernels.softmax import softmax, softmax_v11
+from opmill_ops.kernels.softmax import masked_softmax, softmax, softmax_v11
 from opmill_ops.op import op
 from opmill_ops.params import Float, Number, Own
 from opmill_ops.trace import on_gpu, reserve
@@ -77,7 +77,10 @@ def fused_attention(
         scores = float_matmul(query * mx.array(scale, query.dtype), transposed)
         scores = scores if mask is None else scores + mask
     reserve(scores.shape, 2 * scores.itemsize)
-    weights = (softmax_v11 if joins_later_axes else softmax)(scores, axis=axis)
+    if is_usual and mask is not None:
+        weights = masked_softmax(scores)
+    else:
+        weights = (softmax_v11 if joins_later_axes else softmax)(scores, axis=axis)
     if zero_masked_rows:
         weights = mx.where(mx.isnan(weights), 0, weights)
     return float_matmul(weights.astype(value.dtype), value)

@@ -5,10 +5,12 @@ from collections.abc import Callable
 
 from opmill_ops.backend import mx
 from opmill_ops.kernels.axes import along, resolve_axis
-from opmill_ops.kernels.numerics import quick_exp, total
+from opmill_ops.kernels.numerics import quick_exp, takes_cpu_shortcut, total
 from opmill_ops.op import op
 from opmill_ops.params import Float
 from opmill_ops.trace import on_gpu
+
+_OVERFLOWS_128 = 2.0**121
 
 
 @op("Softmax", since=13, widen="cpu")
@@ -20,6 +22,15 @@ def softmax(x: Float, /, *, axis: int = -1) -> mx.array:
     # MLX's CPU kernel takes twice as long, and loses terms on a long axis.
     weights = quick_exp(_from_peak(x, axis))
     return weights / total(weights, [axis])
+
+
+def masked_softmax(x: mx.array) -> mx.array:
+    """`softmax` along the last axis, where a mask has left many values far below the others."""
+    if not (takes_cpu_shortcut(x) and x.size):
+        return softmax(x)
+    # A power that underflows takes four times as long as one of -inf, which these overflow to.
+    weights = quick_exp(_from_peak(x, -1) * _OVERFLOWS_128 * (1 / _OVERFLOWS_128))
+    return weights / total(weights, [x.ndim - 1])
 
 
 @op("LogSoftmax", since=13)

@@ -28,8 +28,9 @@ class _Layout:
 
     def move(self, node: Node) -> None:
         twin_op, moved = CHANNELS_LAST.get(node.op, (node.op, 0))
-        weight = self._editor.weight(node.inputs[1]) if moved == 2 else None
-        if weight is not None and weight.ndim >= 3 and node.inputs[0] not in self._editor.constants:
+        weight = self._editor.constant(node.inputs[1]) if moved == 2 else None
+        is_fed = bool(moved) and node.inputs[0] not in self._editor.constants
+        if weight is not None and weight.size and weight.ndim >= 3 and is_fed:
             inputs = [self._moved(source, weight.ndim) for source in node.inputs[:2]]
             self._run(replace(node, op=twin_op), [*inputs, *node.inputs[2:]], weight.ndim)
             self._editor.note("channels_last")
