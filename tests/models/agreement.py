@@ -39,8 +39,10 @@ def zoo_params(names):
     skip = pytest.mark.skipif(
         not os.environ.get("OPMILL_TEST_ALL_MODELS"), reason="Set OPMILL_TEST_ALL_MODELS=1."
     )
+    # A first run downloads or exports the model too.
+    large = [skip, pytest.mark.timeout(1800)]
     return [
-        pytest.param(ZOO[name], id=name, marks=[] if ZOO[name].small else skip) for name in names
+        pytest.param(ZOO[name], id=name, marks=[] if ZOO[name].small else large) for name in names
     ]
 
 
