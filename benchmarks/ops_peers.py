@@ -10,6 +10,7 @@ import numpy as np
 from onnx import defs, helper, numpy_helper
 
 from opmill_ops.backend import mx
+from opmill_ops.modes import on_device
 from opmill_ops.op import Op
 
 # `mlx.nn` must not load MLX before the backend has.
@@ -109,7 +110,7 @@ def plain_mlx(op: Op, inputs: dict[str, Any], step: dict[str, Any], device: str)
     function = PLAIN_MLX[op.name]
 
     def call() -> Any:
-        with mx.stream(getattr(mx, device)):
+        with on_device(device == "gpu"):
             result = mx.contiguous(function(*map(mx.array, inputs.values()), **step["attrs"]))
             mx.eval(result)
         return np.asarray(result)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from opmill_ops.backend import BLAS, mx
 from opmill_ops.errors import Invalid
+from opmill_ops.modes import on_device
 
 Device = Literal["gpu", "cpu"]
 
@@ -44,7 +45,7 @@ def configure(cache_dir: Path) -> None:
 
 def total_memory() -> int:
     """Bytes on the GPU, or without one on the host."""
-    info = mx.device_info() if HAS_GPU else {}
+    info = mx.device_info(mx.gpu) if HAS_GPU else {}
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return int(info.get("total_memory") or info.get("memory_size") or host)
 
@@ -53,7 +54,7 @@ def describe_device() -> dict[str, Any]:
     backend = "metal" if mx.metal.is_available() else "cuda" if HAS_GPU else "cpu"
     return {
         "backend": backend,
-        "name": str(mx.device_info().get("device_name", backend)),
+        "name": str(mx.device_info(mx.gpu if HAS_GPU else mx.cpu).get("device_name", backend)),
         "mlx": mx.__version__,  # type: ignore[attr-defined]
         "blas": BLAS,
         "memory": {
@@ -76,7 +77,7 @@ def release_memory() -> None:
 def is_healthy(device: Device) -> bool:
     """Whether the device still computes. A GPU can stay unusable after a fault."""
     try:
-        with mx.stream(mx.gpu if device == "gpu" else mx.cpu):
+        with on_device(device == "gpu"):
             return bool(mx.sum(mx.arange(4)).item() == 6)
     except RuntimeError:
         return False

@@ -10,6 +10,7 @@ from opmill_ops.binding import read_host_inputs
 from opmill_ops.errors import Invalid, OpmillError
 from opmill_ops.graph import Graph, Node
 from opmill_ops.invoke import invoke
+from opmill_ops.modes import Using, give_way
 from opmill_ops.trace import Mode, NeedsData, Trace, current, needs_data
 from opmill_ops.values import Value, arrays_in, bytes_in, evaluate, extent
 
@@ -89,6 +90,7 @@ def step(graph: Graph, position: int, scope: Scope, trace: Trace) -> Sequence[Va
 
 def run_node(node: Node, values: Scope, trace: Trace) -> Sequence[Value]:
     """The node's results, held against the run's limits."""
+    give_way()
     trace.nodes_run += 1
     trace.place = node.place
     if trace.mode is Mode.FOLD:
@@ -117,7 +119,7 @@ def _fold(node: Node, values: Scope, trace: Trace) -> Sequence[Value] | None:
         return None
     mode, trace.mode = trace.mode, Mode.FOLD
     try:
-        with mx.stream(mx.cpu):
+        with Using(mx.cpu):
             results = _within_limits(node, _apply(node, values, trace), trace)
     finally:
         trace.mode = mode

@@ -10,6 +10,7 @@ from opmill_ops.backend import mx
 from opmill_ops.dtypes import DTYPES, FLOATS, NUMBERS, ORDINARY
 from opmill_ops.errors import Invalid, quote
 from opmill_ops.graph import Inline
+from opmill_ops.modes import Using
 from opmill_ops.op import Op
 from opmill_ops.signature import TensorParam
 from opmill_ops.tensors import Quantized
@@ -31,7 +32,7 @@ def invoke(
             # Outside the plan, so that MLX doesn't try to fuse a CPU kernel.
             needs_data()
             trace.on_gpu = False
-            with mx.stream(mx.cpu):
+            with Using(mx.cpu):
                 return _call(op, arguments, attrs, trace)
         return _call(op, arguments, attrs, trace)
     except (ValueError, IndexError, ZeroDivisionError) as error:

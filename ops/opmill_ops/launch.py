@@ -8,6 +8,7 @@ from typing import Any
 from opmill_ops.backend import mx
 from opmill_ops.errors import OpmillError
 from opmill_ops.jobs import Job, Result
+from opmill_ops.modes import on_device
 from opmill_ops.staging import Staging
 from opmill_ops.tensors import Quantized
 from opmill_ops.trace import Fault, Run
@@ -73,7 +74,7 @@ class Launch:
         self._held_bytes = held_bytes
         fetch, verdicts = self.staging(jobs[0]).fetch, None
         if run.faults:
-            with mx.stream(mx.gpu if run.on_gpu else mx.cpu):
+            with on_device(run.on_gpu):
                 verdicts = fetch(mx.stack([fault.failed for fault in run.faults]))
         readers = [fetch(value) for value in outputs]
         self._started.append(_Started(jobs, readers, run.faults, verdicts, run.compile_seconds))

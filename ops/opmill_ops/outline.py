@@ -13,6 +13,7 @@ from opmill_ops.backend import mx
 from opmill_ops.dtypes import DType
 from opmill_ops.graph import Graph
 from opmill_ops.interpreter import MAX_FOLDED_ELEMENTS, Scope
+from opmill_ops.modes import wait_for
 from opmill_ops.registry import ALL_OPS, Op
 from opmill_ops.tape import recording_op
 from opmill_ops.trace import Run
@@ -56,7 +57,7 @@ def _pickled(value: object, max_elements: int) -> bytes:
 
 def _zeros(shape: tuple[int, ...], dtype: DType) -> mx.array:
     zeros = mx.broadcast_to(mx.array(0, mx_dtype(dtype)), shape, stream=mx.cpu)
-    mx.eval(zeros)
+    wait_for([zeros])
     return zeros
 
 

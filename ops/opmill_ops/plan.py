@@ -15,6 +15,7 @@ from opmill_ops.batching import Rows, stacked
 from opmill_ops.fusion import fusing
 from opmill_ops.graph import Graph
 from opmill_ops.interpreter import Scope, fetch, trace_piece
+from opmill_ops.modes import Using, on_device
 from opmill_ops.trace import Bounds, Fault, Mode, Run, Trace, activate
 from opmill_ops.values import Value, arrays_in, assemble, evaluate, layout_of
 
@@ -42,7 +43,7 @@ class Plan:
 
     def compile(self, scope: Scope, known: set[str], run: Run, *, fused: bool) -> None:
         """A `call` that keeps its trace for the later ones."""
-        with fusing(fused), mx.stream(mx.gpu if run.on_gpu else mx.cpu):
+        with fusing(fused), on_device(run.on_gpu):
             # MLX caches by the function's identity.
             self._function = mx.compile(partial(self._traced))
             self.call(scope, known, run)
@@ -56,7 +57,7 @@ class Plan:
             arrays.append(run.key)
         self._run = run
         try:
-            with mx.stream(mx.gpu if run.on_gpu else mx.cpu):
+            with on_device(run.on_gpu):
                 results = iter(self._function(arrays))
         finally:
             self._run = None
@@ -104,7 +105,7 @@ def _for_each_request(value: Value | Rows, trace: Trace) -> Value:
     """A known value is spread on the CPU, since it may be float64."""
     if id(value) not in trace.known:
         return stacked(value, trace.run.batch_size)
-    with mx.stream(mx.cpu):
+    with Using(mx.cpu):
         evaluate([view := stacked(value, trace.run.batch_size)])
     return view
 

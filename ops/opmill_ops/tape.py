@@ -13,6 +13,7 @@ from opmill_ops.errors import Invalid
 from opmill_ops.graph import Graph
 from opmill_ops.kernels.arithmetic import is_float
 from opmill_ops.kernels.branches import differentiating, stream_for
+from opmill_ops.modes import Using
 from opmill_ops.op import Op
 from opmill_ops.trace import Mode, current, reserve
 from opmill_ops.values import arrays_in, bytes_in, map_arrays
@@ -49,7 +50,7 @@ class Tape:
             result = forward()
             if self._has_float64 or result.dtype == mx.float64:
                 # Some rules for the way back use the default stream, and not their node's.
-                stack.enter_context(mx.stream(mx.cpu))
+                stack.enter_context(Using(mx.cpu))
             return result.sum().astype(mx.float32)
 
         token = _tape.set(self)

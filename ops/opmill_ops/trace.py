@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from opmill_ops.backend import mx
 from opmill_ops.errors import DeadlineExceeded, Invalid
 from opmill_ops.limits import Limits
+from opmill_ops.modes import on_device, wait_for
 from opmill_ops.transfer import to_host
 from opmill_ops.values import Narrow, Value, evaluate, extent
 
@@ -94,7 +95,7 @@ class Run:
     def raise_faults(self) -> None:
         """Wait for the guards so far, and raise the first that failed."""
         faults, self.faults = self.faults, []
-        mx.eval([fault.failed for fault in faults])
+        wait_for([fault.failed for fault in faults])
         for fault in faults:
             if fault.failed.item():
                 raise fault.error()
@@ -132,7 +133,7 @@ def activate(trace: Trace) -> Iterator[Trace]:
     outer = getattr(_active, "trace", trace)
     _active.trace = trace
     try:
-        with mx.stream(mx.gpu if trace.run.on_gpu else mx.cpu):
+        with on_device(trace.run.on_gpu):
             yield trace
     finally:
         if outer is trace:
@@ -260,7 +261,7 @@ def random_key(seed: int | None = None) -> mx.array:
     run = current().run
     assert run.key is not None, "declare the op with random=True"
     # One chain of keys starts from the request's seed, and one is the same for all requests.
-    chains = mx.split(run.key, 2)
+    chains = list(mx.split(run.key, 2))
     own = seed is not None
     chains[own], key = mx.split(mx.random.split(chains[own]).flatten(), 2)
     run.key = mx.concatenate(chains)

@@ -6,6 +6,7 @@ import numpy as np
 
 from opmill_ops.backend import mx
 from opmill_ops.dtypes import DTYPES, NARROW
+from opmill_ops.modes import wait_for
 from opmill_ops.tensors import HostArray, HostValue, Quantized
 from opmill_ops.values import Narrow, Value, mx_dtype
 
@@ -34,7 +35,7 @@ def array_to_device(array: HostArray) -> mx.array:
         array = array.copy()
     if array.dtype == _BFLOAT16:
         bits = mx.array(array.view(np.uint16)).view(mx.bfloat16, stream=mx.cpu)
-        mx.eval(bits)
+        wait_for([bits])
         return bits
     return mx.array(array, mx_dtype(array.dtype))
 
@@ -45,7 +46,7 @@ def to_host(value: Value) -> Any:
         if value.dtype == mx.bfloat16:
             return to_host(value.view(mx.uint16)).view(_BFLOAT16)
         # Without this, NumPy would be handed junk if the evaluation failed.
-        mx.eval(value)
+        wait_for([value])
         return np.asarray(value, order="C")
     if isinstance(value, Narrow):
         return to_host(value.values).astype(value.dtype)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from opmill_ops.backend import mx
 from opmill_ops.dtypes import DTYPES, NARROW_FLOATS, NARROW_INTEGERS, ORDINARY, DType
+from opmill_ops.modes import wait_for
 from opmill_ops.tensors import Quantized
 
 
@@ -75,11 +76,10 @@ def arrays_in(values: Iterable[Value]) -> list[mx.array]:
 def evaluate(values: Iterable[Value], *, wait: bool = True) -> None:
     """Compute these, or start to. MLX would join float64 and GPU results on the GPU, and raise."""
     arrays = arrays_in(values)
-    start = mx.eval if wait else mx.async_eval
     if doubles := [array for array in arrays if array.dtype == mx.float64]:
-        start([array for array in arrays if array.dtype != mx.float64])
+        wait_for([array for array in arrays if array.dtype != mx.float64], finished=wait)
         arrays = doubles
-    start(arrays)
+    wait_for(arrays, finished=wait)
 
 
 def layout_of(value: Value) -> Hashable:

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from opmill_ops.backend import mx
+from opmill_ops.modes import Using
 
 Operand: TypeAlias = mx.array | float
 
@@ -55,7 +56,7 @@ def clamp(x: mx.array, low: Operand, high: Operand) -> mx.array:
 
 def stream_for(x: mx.array) -> AbstractContextManager[object]:
     """For work outside a kernel, where nothing else takes float64 off the GPU."""
-    return mx.stream(mx.cpu) if x.dtype == mx.float64 else nullcontext()
+    return Using(mx.cpu) if x.dtype == mx.float64 else nullcontext()
 
 
 def _second_if(wins: mx.array, a: Operand, b: Operand) -> mx.array:

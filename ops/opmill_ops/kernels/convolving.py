@@ -12,9 +12,11 @@ from typing import TypeAlias
 
 from opmill_ops.backend import mx
 from opmill_ops.kernels.branches import is_differentiating
+from opmill_ops.kernels.fused_linear import widened
 from opmill_ops.kernels.integer_products import bounded_matmul, is_exact
 from opmill_ops.kernels.linalg import affine
 from opmill_ops.kernels.sliding import Slide, padded, spaced, windows
+from opmill_ops.modes import Using, wait_for
 from opmill_ops.trace import current, is_known, on_cuda, on_gpu, reserve
 from opmill_ops.views import reshaped
 
@@ -98,9 +100,9 @@ def by_one_gemm(
     reserve(view.shape, x.itemsize)
     if is_known(weight):
         # The plan then holds the view, and need not make it on each run.
-        with mx.stream(mx.cpu):
+        with Using(mx.cpu):
             matrix = weight.flatten(1).T
-        mx.eval(matrix)
+        wait_for([matrix])
     else:
         matrix = weight.flatten(1).T
     y = around(affine(around(view).reshape(-1, len(matrix)), matrix, bias))
@@ -145,11 +147,11 @@ def _is_small_depthwise(weight: mx.array, group: int) -> bool:
 
 
 def _by_shifts(x: mx.array, weight: mx.array, slides: Sequence[Slide]) -> mx.array:
-    x, by_tap = mx.contiguous(padded(x, slides)), mx.contiguous(weight.flatten(1).T)
+    x, by_tap = mx.contiguous(padded(widened(x), slides)), mx.contiguous(weight.flatten(1).T)
     taps = itertools.product(*(range(slide.kernel) for slide in slides))
     terms = [_shifted(x, slides, tap) * by_tap[index] for index, tap in enumerate(taps)]
     reserve([*terms[0].shape, min(len(terms), LIVE_SHIFTS)], x.itemsize)
-    return reduce(mx.add, terms)
+    return reduce(mx.add, terms).astype(weight.dtype)
 
 
 def _by_matmul(

@@ -9,6 +9,7 @@ from opmill_ops.errors import Invalid
 from opmill_ops.kernels.arithmetic import is_float
 from opmill_ops.kernels.integer_products import wrapping_matmul
 from opmill_ops.kernels.products import float_matmul
+from opmill_ops.modes import wait_for
 from opmill_ops.op import op
 from opmill_ops.params import Float, Index, Number
 from opmill_ops.trace import guard_index, is_known, on_gpu, reserve
@@ -23,7 +24,7 @@ def affine(x: mx.array, matrix: mx.array, bias: mx.array | None) -> mx.array:
         if x.ndim == 2 and is_known(bias):
             # The plan then holds the view, and need not make it on each run.
             bias = mx.broadcast_to(bias, (len(x), bias.size), stream=mx.cpu)
-            mx.eval(bias)
+            wait_for([bias])
         return mx.addmm(bias, x, matrix)
     return x @ matrix + bias
 

@@ -17,6 +17,7 @@ from opmill_ops.errors import Invalid, Unreadable, Unsupported, quote, suggest
 from opmill_ops.graph import Graph, Node, Port
 from opmill_ops.invoke import check_dtypes, chosen_dtype
 from opmill_ops.limits import Limits
+from opmill_ops.modes import wait_for
 from opmill_ops.onnx.file import read_model
 from opmill_ops.onnx.hollow import HollowFile
 from opmill_ops.onnx.order import in_order
@@ -295,9 +296,9 @@ def _on_device(array: HostArray) -> tuple[Value, str]:
     if array.nbytes <= 2 * _COPY_BYTES or array.dtype.name not in ORDINARY:
         return to_device(array), array.dtype.name
     pieces = np.array_split(array.reshape(-1), array.nbytes // _COPY_BYTES)
-    with mx.stream(mx.cpu):
-        whole = mx.concatenate([array_to_device(piece) for piece in pieces]).reshape(array.shape)
-    mx.eval(whole)
+    whole = mx.concatenate([array_to_device(piece) for piece in pieces], stream=mx.cpu)
+    whole = whole.reshape(array.shape, stream=mx.cpu)
+    wait_for([whole])
     return whole, array.dtype.name
 
 

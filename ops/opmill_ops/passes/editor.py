@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from opmill_ops.backend import mx
 from opmill_ops.graph import Graph, Inline, Node
+from opmill_ops.modes import Using, give_way, wait_for
 from opmill_ops.registry import ALL_OPS
 from opmill_ops.values import Value, arrays_in
 
@@ -34,7 +35,7 @@ class Rewriter:
         self._serial = itertools.count()
 
     def apply(self, *passes: Pass) -> None:
-        with mx.stream(mx.cpu):
+        with Using(mx.cpu):
             for run in passes:
                 self._attempt(run)
                 self.derived.clear()
@@ -52,7 +53,7 @@ class Rewriter:
         """Evaluate the constants one by one, each freeing the weights that it replaces."""
         for graph in self.graph.walk():
             for array in arrays_in(graph.constants.values()):
-                mx.eval(array)
+                wait_for([array])
         return self.graph
 
     def fresh_name(self, stem: str) -> str:
@@ -83,6 +84,7 @@ class Editor:
 
     def __iter__(self) -> Iterator[Node]:
         for node in self.graph.nodes:
+            give_way()
             self._node, self._kept = self._with_edited_subgraphs(self._renamed(node)), True
             yield self._node
             if self._kept:
