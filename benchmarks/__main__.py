@@ -45,7 +45,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--device", choices=("auto", "gpu", "cpu"), default="auto", help="for engine and served"
     )
-    parser.add_argument("--workers", type=int, default=4, help="front ends for served's second run")
+    parser.add_argument("--workers", type=int, default=1, help="front ends for served's second run")
     parser.add_argument("--exporter", choices=("dynamo", "torchscript"), default="dynamo")
     parser.add_argument("--tiny", action="store_true", help="a quick rehearsal on small sizes")
     parser.add_argument("--output", type=Path, default=Path("benchmark-results.json"))

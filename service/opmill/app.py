@@ -54,8 +54,10 @@ class App(FastAPI):
 
 
 def create_app(settings: Settings | None = None, engine: Engine | None = None) -> App:
-    """With no `engine`, the app starts and stops one of its own."""
+    """With no `engine`, the app starts and stops one of its own, and is its only front end."""
     settings = settings or Settings()
+    if engine is None:
+        settings = settings.model_copy(update={"workers": 1})
     return App(Context(settings, engine or Engine(settings)))
 
 

@@ -20,7 +20,7 @@ from pydantic import (
 from pydantic import ByteSize as _ByteSize
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from opmill.memory import host_memory
+from opmill.host import host_cores, host_memory
 from opmill_ops.limits import Limits
 
 _BYTE_SIZE = TypeAdapter(_ByteSize)
@@ -62,8 +62,8 @@ class Settings(BaseSettings):
     """The address to listen on. Any but loopback needs `api_key` or `allow_no_key`."""
     port: int = Field(default=8000, ge=0, le=65535)
     """The port to listen on; 0 picks a free one."""
-    workers: PositiveInt = 1
-    """Front-end processes. They all feed the one engine."""
+    workers: PositiveInt = Field(default_factory=lambda: min(4, max(1, host_cores() // 4)))
+    """Front ends, which all feed the one engine; by default one for four cores, up to 4."""
     device: Literal["auto", "gpu", "cpu"] = "auto"
     """Where requests run unless they say; `auto` is the GPU if there is one."""
     models_dir: Folder = Path("~/.opmill/models")

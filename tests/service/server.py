@@ -42,7 +42,7 @@ def wait_until(condition, seconds=60):
 @contextmanager
 def running_server(folder, command=(sys.executable, "-m", "opmill", "serve"), **settings):
     """Start a server with these settings, such as `max_steps=3`, and wait until it is ready."""
-    settings = {"port": free_port(), "models_dir": folder / "models"} | settings
+    settings = {"port": free_port(), "models_dir": folder / "models", "workers": 1} | settings
     env = {name: value for name, value in os.environ.items() if not name.startswith("OPMILL_")}
     env |= {f"OPMILL_{name.upper()}": str(value) for name, value in settings.items()}
     log = folder / "server.log"

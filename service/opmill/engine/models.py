@@ -17,7 +17,7 @@ from opmill.engine.messages import Device
 from opmill.engine.supervisor import Boot
 from opmill.engine.trouble import as_reply, check_device
 from opmill.engine.wire import Survey, Unload
-from opmill.memory import host_memory
+from opmill.host import host_memory
 from opmill.store.catalog import Catalog, Revision, folder_bytes
 from opmill_ops.device import total_memory
 from opmill_ops.errors import NotFound, OpmillError, Unsupported

@@ -1,7 +1,8 @@
-"""How much memory this process can count on."""
+"""How much of the machine this process can count on."""
 
 import os
 import resource
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,3 +15,7 @@ def host_memory() -> int:
         with suppress(OSError, ValueError):
             caps.append(int(Path("/sys/fs/cgroup", limit).read_text()))
     return min(cap for cap in caps if cap > 0)
+
+
+def host_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
