@@ -1,6 +1,9 @@
 """Hold plans against what MLX's Metal backend refuses, on a machine without it."""
 
+import io
 import math
+import re
+from collections import Counter
 from unittest.mock import patch
 
 from opmill_ops import fusion, plan
@@ -12,6 +15,8 @@ from tests.support import LIMITS
 DECOMPOSITIONS = {"Cholesky", "Eig", "Eigh", "Inverse", "LUF", "QRF", "SVD"}
 MAX_INDEX_ARRAYS = 20
 MAX_FFT = 2**24
+# A kernel has 31 buffers, and strides, shape and rank take three.
+MAX_ARRAYS = 28
 # MLX can't export these. Metal takes the same dtypes for each as for its stand-in.
 STAND_INS = {
     "bitwise_invert": mx.negative,
@@ -33,6 +38,16 @@ def refusal(name, inputs, outputs):
     if name == "FFT" and math.prod(outputs[0][1][-1:]) > MAX_FFT:
         return "too long an FFT"
     return None
+
+
+def widest_fused_kernel(function, arrays, compile_=mx.compile):
+    """The most inputs and outputs that one has. MLX fuses alike on every device."""
+    with fusion.fusing(True):
+        outputs = compile_(lambda inputs: function(inputs))(arrays)
+    mx.export_to_dot(graph := io.StringIO(), *outputs)
+    fused = set(re.findall(r'(\d+) \[label ="Compiled', graph.getvalue()))
+    edges = re.findall(r"(\S+) -> ([^\s;]+)", graph.getvalue())
+    return max(Counter(end for edge in edges for end in edge if end in fused).values(), default=0)
 
 
 class MetalCheck:
@@ -69,12 +84,17 @@ class MetalCheck:
     def _inspected(self, function):
         def call(arrays):
             results = function(arrays)
+            before = self.primitives
             if results:
                 # The spare input is for plans that have none.
                 with patch.multiple(mx, **STAND_INS):
                     mx.export_function(
                         self._see, lambda _, *a: function(list(a)), mx.array(0), *arrays
                     )
+            # A primitive adds at most three buffers.
+            is_long = 3 * (self.primitives - before) > MAX_ARRAYS
+            if is_long and widest_fused_kernel(function, arrays) > MAX_ARRAYS:
+                self.refusals.append("too many buffers in a fused kernel")
             return results
 
         return call

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
+from opmill_ops.backend import mx
 from opmill_ops.op import Op
 from opmill_ops.runner import Job, Result
-from tests.metal import MetalCheck
+from tests.metal import MetalCheck, widest_fused_kernel
 from tests.models.agreement import served_graph, zoo_params
 from tests.models.zoo import ZOO
 from tests.support import DEVICE, pipeline_graph
@@ -32,6 +33,12 @@ def test_refused_work_leaves_the_gpu_and_would_be_noticed_if_it_stayed(kind, mon
     monkeypatch.setattr(Op, "leaves_gpu", lambda self, dtypes: False)
     check.runner.run(Job(pipeline_graph(inputs, [step]), inputs, "gpu"))
     assert any(kind in refusal for refusal in check.refusals)
+
+
+def test_a_fused_kernels_buffers_are_counted(monkeypatch):
+    MetalCheck(monkeypatch)
+    arrays = [mx.array([float(index)]) for index in range(5)]
+    assert widest_fused_kernel(lambda a: [a[0] * a[1] + a[2] * a[3] - a[4]], arrays) == 6
 
 
 @pytest.mark.parametrize("model", zoo_params(ZOO))
