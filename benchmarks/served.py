@@ -48,7 +48,7 @@ class LitSetting(NamedTuple):
 
 
 UNBATCHED = LitSetting(1, 0, 1, 1)
-BATCHED = (LitSetting(32, 5, 1, 2), LitSetting(16, 5, 3, 4), LitSetting(8, 2, 6, 6))
+BATCHED = (LitSetting(16, 5, 3, 4), LitSetting(32, 5, 2, 6))
 
 
 class Run(NamedTuple):
