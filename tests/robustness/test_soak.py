@@ -172,14 +172,17 @@ ACTIONS = {
 
 
 def be_a_client(server, seed, end):
-    service, draw, done = Service(server), Draw(seed), Counter()
+    service, draw, done, longest = Service(server), Draw(seed), Counter(), 0
     # Each action comes once at least, however slow the machine.
     first = [*ACTIONS][seed::CLIENTS]
     while first or time.monotonic() < end:
         action = first.pop() if first else draw.choices([*ACTIONS], [*ACTIONS.values()])[0]
+        began = time.monotonic()
         action(service, draw)
+        longest = max(longest, time.monotonic() - began)
         done[action.__name__] += 1
         time.sleep(draw.expovariate(1 / MEAN_REST_SECONDS))
+    print(f"\nClient {seed}'s longest action took {longest:.1f} s")
     return done, service.statuses
 
 

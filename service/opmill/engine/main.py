@@ -56,8 +56,7 @@ class Control(Hub):
         match body:
             case Signal.CANCEL:
                 self._wanted.discard(call_id)
-                if ticket := self._runs.tickets.get(call_id):
-                    ticket.cancel()
+                self._runs.cancel(call_id)
                 return
             case Signal.STATISTICS:
                 reply = self._statistics()

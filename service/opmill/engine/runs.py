@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -53,6 +54,7 @@ class Runs(Hub):
         self._flight: _Flight | None = None
         self._replies: dict[Peer, list[Message]] = {}
         self._has_garbage = False
+        self._cancelled: OrderedDict[int, None] = OrderedDict()
 
     def serve(self) -> None:
         while True:
@@ -71,6 +73,14 @@ class Runs(Hub):
             self._has_garbage = True
 
         self.post(collect)
+
+    def cancel(self, call_id: int) -> None:
+        """From the control thread, which may hear of it before this one has read the order."""
+        self._cancelled[call_id] = None
+        if len(self._cancelled) > 2 * self._settings.max_queue_length:
+            self._cancelled.popitem(last=False)
+        if ticket := self.tickets.get(call_id):
+            ticket.cancel()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -92,6 +102,8 @@ class Runs(Hub):
     def received(self, peer: Peer, call_id: int, body: object) -> None:
         if isinstance(body, Order):
             self.tickets[call_id] = ticket = Ticket(peer, call_id, body, self._settings)
+            if call_id in self._cancelled:
+                ticket.cancel()
             self._admit(ticket, None)
         elif body is Signal.CANCEL:
             self._drop(call_id)

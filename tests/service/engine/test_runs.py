@@ -7,6 +7,7 @@ from onnx.helper import make_node
 from onnx.numpy_helper import from_array
 
 from opmill.engine.messages import Gradients, RunRequest
+from opmill.engine.wire import CONTROL, WORK, Signal
 from opmill.faults import EngineFault, Overloaded
 from opmill_ops.errors import DeadlineExceeded, Invalid, NotFound
 from tests.service.engine.faulty import HELD, RAISE
@@ -163,6 +164,16 @@ async def test_a_timeout_or_a_client_leaving_stops_a_loop_without_a_restart(engi
     result = await engine.run(pipeline([1], "neg", timeout_ms=20_000))
     assert result.outputs["output"] == -1
     assert (await engine.statistics()).restarts == 0
+
+
+async def test_a_cancellation_that_overtakes_its_order_still_stops_the_loop(engine):
+    await upload(engine, "endless", endless_loop())
+    link = engine._link
+    order, _ = engine._order(RunRequest({"x": ONE}, model="endless"), "run")
+    link._connections[CONTROL].send(call_id := link.new_id(), Signal.CANCEL)
+    await engine.statistics()
+    with pytest.raises(DeadlineExceeded):
+        await asyncio.wait_for(link.call(WORK, order, call_id=call_id), 10)
 
 
 async def test_a_busy_model_does_not_starve_another(engine):
