@@ -11,6 +11,8 @@ from opmill_ops.params import Float
 from opmill_ops.trace import on_gpu
 
 _OVERFLOWS_128 = 2.0**121
+# Below this size, a CPU spends more on each step than on its elements.
+_WORTH_TWO_STEPS = 1 << 14
 
 
 @op("Softmax", since=13, widen="cpu")
@@ -26,7 +28,7 @@ def softmax(x: Float, /, *, axis: int = -1) -> mx.array:
 
 def masked_softmax(x: mx.array) -> mx.array:
     """`softmax` along the last axis, where a mask has left many values far below the others."""
-    if not (takes_cpu_shortcut(x) and x.size):
+    if x.size < _WORTH_TWO_STEPS or not takes_cpu_shortcut(x):
         return softmax(x)
     # A power that underflows takes four times as long as one of -inf, which these overflow to.
     weights = quick_exp(_from_peak(x, -1) * _OVERFLOWS_128 * (1 / _OVERFLOWS_128))
