@@ -64,3 +64,17 @@ def test_every_metric_is_listed(own_server):
     listed = re.findall(r"`(opmill_\w+)`", (ROOT / "docs/operations.md").read_text("utf-8"))
     served = re.findall(r"# TYPE (\w+)", own_server.client.get("/metrics").text)
     assert set(listed) == set(served)
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings}
+
+    broken = []
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken
