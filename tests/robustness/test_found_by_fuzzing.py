@@ -52,3 +52,9 @@ def test_an_integer_window_keeps_its_peak():
     node = helper.make_node("BlackmanWindow", ["n"], ["y"], periodic=0, output_datatype=3)
     (window,) = run_model(make_model([node], {}, ["y"], {"n": 5}), {})
     assert window.tolist() == [0, 0, 1, 0, 0]
+
+
+@pytest.mark.parametrize("values", [[-3e38, -3e38], [-3e38, 3e38]])
+def test_weights_whose_scale_would_overflow_are_not_packed(values):
+    with pytest.raises(Invalid, match="below 1e30"):
+        run_op("pack_weights", np.resize(np.float32(values), (1, 64)))

@@ -33,7 +33,8 @@ def pack_weights(
             f"{group_size}, not {list(matrix.shape)}.",
             "invalid_shape",
         )
-    require(mx.isfinite(matrix), "The weights must be finite: NaN and infinity have no code.")
+    # Above this, MLX's scales overflow.
+    require(mx.abs(matrix) < 1e30, "The weights must be finite, and below 1e30 in size.")
     return tuple(mx.quantize(matrix, group_size, bits))
 
 
