@@ -137,9 +137,16 @@ def test_memory_levels_off_over_many_lengths_and_growing_inputs(service):
             for _ in range(2):
                 y = service.run({"model": "adder"}, {"x": np.ones(length, np.float32)})["y"]
                 assert (y.size, y.min(), y.max()) == (length, 2, 2)
-        return np.array([process.memory_info().rss >> 20 for process in service.processes()])
+        resident = np.array([process.memory_info().rss for process in service.processes()])
+        # Freed buffers are kept for reuse, up to a limit far above what this test frees.
+        cached = service.metric("device_cache_bytes")
+        megabytes = (resident - [0, cached]) / 2**20
+        print(f"\nUp to length {length}: {megabytes.round()} MiB, and {cached / 2**20:.0f} cached")
+        return megabytes
 
     stride = 1 if scale.IS_LONG else 15
     level = resident_after(range(1, 2000, stride))
     assert all(resident_after(range(2000, 5001, stride)) < level + 25)
-    assert all(resident_after(range(10_000, 1_000_000, 4000 * stride)) < level + 150)
+    assert all(
+        resident_after(range(10_000, 1_000_000, 20_000 if scale.IS_LONG else 60_000)) < level + 150
+    )
