@@ -28,8 +28,11 @@ def resolve_device(choice: str) -> Device:
     return "gpu" if HAS_GPU and choice != "cpu" else "cpu"
 
 
-def configure(cache_dir: Path) -> None:
-    """Call it before the first evaluation. Compiled kernels outlive a restart in `cache_dir`."""
+def configure(cache_dir: Path, host_bytes: int | None = None) -> None:
+    """Call it before the first evaluation. Compiled kernels outlive a restart in `cache_dir`.
+
+    `host_bytes` is the memory that this process may use, which a container may hold low.
+    """
     kernels = cache_dir / f"kernels-{mx.__version__}"  # type: ignore[attr-defined]
     # MLX runs what it finds there, so nobody else may write to it.
     kernels.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -40,7 +43,8 @@ def configure(cache_dir: Path) -> None:
             binary.unlink(missing_ok=True)
     for variable in ("MLX_PTX_CACHE_DIR", "MLX_CPU_CACHE_DIR"):
         os.environ.setdefault(variable, str(kernels))
-    mx.set_cache_limit(int(total_memory() * CACHE_SHARE_OF_MEMORY))
+    memory = total_memory() if HAS_GPU or host_bytes is None else host_bytes
+    mx.set_cache_limit(int(memory * CACHE_SHARE_OF_MEMORY))
 
 
 def total_memory() -> int:

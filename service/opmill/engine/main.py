@@ -21,6 +21,7 @@ from opmill.engine.runs import Runs
 from opmill.engine.supervisor import STARTED, Boot
 from opmill.engine.trouble import as_reply, give_up
 from opmill.engine.wire import Check, Load, Signal, Unload
+from opmill.host import host_memory
 from opmill.logs import configure_logging
 from opmill_ops.backend import mx
 from opmill_ops.device import (
@@ -124,7 +125,7 @@ def main(boot: Boot) -> None:
     configure_logging(boot.settings)
     with socket.socket(fileno=boot.report) as report:
         try:
-            configure(_private_folder(boot.settings.cache_dir) or boot.scratch)
+            configure(_private_folder(boot.settings.cache_dir) or boot.scratch, host_memory())
             device = resolve_device(boot.settings.device)
         except OpmillError as error:
             report.sendall(f"{error.detail}\n".encode())
