@@ -80,6 +80,8 @@ def test_encoding_in_pieces_writes_the_same_text(shape, monkeypatch):
         ([math.nan, "NaN", -math.inf, "Infinity"], np.float32([np.nan, np.nan, -np.inf, np.inf])),
         ([3.4028235e38, 1e-50], np.float32([np.finfo(np.float32).max, 0])),
         ({"dtype": "float16", "shape": [2], "base64": "ADwA\r\nQA==\n"}, np.float16([1, 2])),
+        ({"dtype": "np.float32", "data": [1]}, np.float32([1])),
+        ({"dtype": "FP32", "data": [1]}, np.float32([1])),
     ],
 )
 def test_reads(tensor, expected):
