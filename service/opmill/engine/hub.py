@@ -4,6 +4,7 @@ import os
 import selectors
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -62,9 +63,18 @@ class Hub:
         with suppress(BlockingIOError):  # it is ringing already
             self._clapper.send(b"\0")
 
-    def poll(self, timeout: float | None) -> None:
-        for key, _ in self._selector.select(timeout):
+    def poll(self, timeout: float | None) -> bool:
+        """Handle what has come, and say if anything had."""
+        events = self._selector.select(timeout)
+        for key, _ in events:
             key.data()
+        return bool(events)
+
+    def wait(self, awake_seconds: float = 0) -> None:
+        """Poll until something comes, at first without sleeping."""
+        until = time.monotonic() + awake_seconds
+        while not self.poll(0 if time.monotonic() < until else None):
+            pass
 
     def _run_posted(self) -> None:
         self._bell.recv_into(self._buffer)

@@ -148,7 +148,7 @@ def main(boot: Boot) -> None:
         threading.stack_size(0)
         report.sendall(f"{STARTED}\n".encode())
     while True:
-        _vital(partial(control.poll, None))
+        _vital(control.wait)
 
 
 def _vital(work: Callable[[], None]) -> None:

@@ -29,6 +29,8 @@ from opmill_ops.stepping import profile
 
 # Other models wait while a batch runs, so slow runs make small batches.
 _BATCH_MS = 500
+# A client that has its answer often asks again at once, and a core that has slept is slow to start.
+_AWAKE_SECONDS = 0.002
 
 _resolve_device = cache(resolve_device)
 
@@ -58,7 +60,10 @@ class Runs(Hub):
 
     def serve(self) -> None:
         while True:
-            self.poll(0 if self._flight or self.queue.places or self._has_garbage else None)
+            if self._flight or self.queue.places or self._has_garbage:
+                self.poll(0)
+            else:
+                self.wait(_AWAKE_SECONDS)
             self._flush()
             self._run(self.queue.take(self._how_many))
             if self._has_garbage:
