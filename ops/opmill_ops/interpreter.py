@@ -79,6 +79,10 @@ def step(graph: Graph, position: int, scope: Scope, trace: Trace) -> Sequence[Va
         results = run_node(node, values, trace)
     except OpmillError as error:
         raise error.at(**node.place) from error.__cause__
+    if run.on_gpu and not trace.on_gpu and trace.mode is Mode.EAGER and not node.op.forwards:
+        # See `off_gpu`. Only now are the results known to fit the budget.
+        kept = (value for name, value in zip(node.outputs, results, strict=True) if name)
+        evaluate([*kept, *(fault.failed for fault in run.faults)])
     for name, value in zip(node.outputs, results, strict=True):
         if name:
             scope[name] = value

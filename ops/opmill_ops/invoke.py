@@ -10,11 +10,10 @@ from opmill_ops.backend import mx
 from opmill_ops.dtypes import DTYPES, FLOATS, NUMBERS, ORDINARY
 from opmill_ops.errors import Invalid, quote
 from opmill_ops.graph import Inline
-from opmill_ops.modes import Using
 from opmill_ops.op import Op
 from opmill_ops.signature import TensorParam
 from opmill_ops.tensors import Quantized
-from opmill_ops.trace import Mode, Trace, needs_data, variable
+from opmill_ops.trace import Mode, Trace, off_gpu, variable
 from opmill_ops.transfer import array_to_device
 from opmill_ops.values import Narrow, Value, arrays_in, type_name
 
@@ -29,10 +28,7 @@ def invoke(
         return _as_tuple(op.kernel(*_with_numbers(op, arguments, trace), **attrs))
     try:
         if _leaves_gpu(op, arguments, attrs, trace):
-            # Outside the plan, so that MLX doesn't try to fuse a CPU kernel.
-            needs_data()
-            trace.on_gpu = False
-            with Using(mx.cpu):
+            with off_gpu(_arrays(arguments)):
                 return _call(op, arguments, attrs, trace)
         return _call(op, arguments, attrs, trace)
     except (ValueError, IndexError, ZeroDivisionError) as error:

@@ -167,6 +167,26 @@ def needs_data() -> None:
         raise NeedsData
 
 
+@contextmanager
+def off_gpu(inputs: Sequence[Value]) -> Iterator[None]:
+    """Do the rest of this node's work, its subgraphs' too, on the CPU.
+
+    On CUDA, MLX can hang when each stream waits for the other. So the inputs are finished first,
+    and the interpreter finishes the results before it goes on.
+    """
+    trace = current()
+    if was_on_gpu := trace.run.on_gpu and trace.mode is not Mode.FOLD:
+        # Outside the plan, so that MLX doesn't try to fuse a CPU kernel.
+        needs_data()
+        evaluate(inputs)
+        trace.on_gpu = trace.run.on_gpu = False
+    try:
+        with on_device(False):
+            yield
+    finally:
+        trace.run.on_gpu |= was_on_gpu
+
+
 def read(array: mx.array) -> Any:
     """The array in NumPy. Unless it is known, this cuts the plan."""
     if not is_known(array):

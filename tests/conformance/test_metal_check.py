@@ -2,8 +2,12 @@ import numpy as np
 import pytest
 
 from opmill_ops.backend import mx
+from opmill_ops.conformance import check_case
+from opmill_ops.interpreter import BoundGraph
 from opmill_ops.op import Op
 from opmill_ops.runner import Job, Result
+from opmill_ops.trace import current
+from tests.conformance.cases import cases
 from tests.metal import MetalCheck, widest_fused_kernel
 from tests.models.agreement import served_graph, zoo_params
 from tests.models.zoo import ZOO
@@ -33,6 +37,20 @@ def test_refused_work_leaves_the_gpu_and_would_be_noticed_if_it_stayed(kind, mon
     monkeypatch.setattr(Op, "leaves_gpu", lambda self, dtypes: False)
     check.runner.run(Job(pipeline_graph(inputs, [step]), inputs, "gpu"))
     assert any(kind in refusal for refusal in check.refusals)
+
+
+def test_a_loop_that_leaves_the_gpu_takes_its_body_along(monkeypatch):
+    """CUDA hangs if the two streams take turns within one evaluation."""
+    (case,) = (case for case in cases() if case.name == "test_logcumsumexp_axis_1_expanded")
+    check, call, in_body = MetalCheck(monkeypatch), BoundGraph.__call__, []
+
+    def noted(body, *inputs):
+        in_body.extend([current().run.on_gpu] if inputs else [])
+        return call(body, *inputs)
+
+    monkeypatch.setattr(BoundGraph, "__call__", noted)
+    assert check_case(case, check.runner, "gpu") is None
+    assert set(in_body) == {False}
 
 
 def test_a_fused_kernels_buffers_are_counted(monkeypatch):

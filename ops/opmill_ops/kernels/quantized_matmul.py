@@ -10,12 +10,14 @@ from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
 from opmill_ops.op import op
 from opmill_ops.params import Takes
-from opmill_ops.trace import on_gpu, require, reserve
+from opmill_ops.trace import on_cuda, on_gpu, require, reserve
 
 Real: TypeAlias = Annotated[mx.array, Takes(("float16", "bfloat16", "float32"), widens=True)]
 Packed: TypeAlias = Annotated[mx.array, Takes(("uint32",))]
 WeightBits: TypeAlias = Literal[2, 4, 8]
 WeightGroup: TypeAlias = Literal[32, 64, 128]
+
+MIN_CUDA_GEMM_ROWS = 8
 
 
 def each_input_row(x: mx.array, *_: Any, **__: Any) -> list[int]:
@@ -76,12 +78,18 @@ def quantized_matmul(
     rows = x.reshape(x.size // ins, ins)
     if not on_gpu() and rows.shape[0] > 1:
         y = _by_blas(rows, weights, scales, biases, bits)
-    # With one group in a row, CUDA's kernel would round float32 to TF32.
-    elif x.size and ins > group_size:
+    elif x.size and _suits_mlx(rows, group_size):
         y = mx.quantized_matmul(rows, weights, scales, biases, True, group_size, bits)
     else:
         y = rows @ unpack_weights(weights, scales, biases, bits=bits, group_size=group_size).T
     return (y if addend is None else y + addend).reshape(*x.shape[:-1], outs)
+
+
+def _suits_mlx(rows: mx.array, group_size: int) -> bool:
+    # CUDA's float32 kernel for many rows takes 17 s to compile, and can't launch for groups of 128.
+    is_many = on_cuda() and rows.dtype == mx.float32 and len(rows) >= MIN_CUDA_GEMM_ROWS
+    # With one group in a row, it would round float32 to TF32.
+    return rows.shape[1] > group_size and not is_many
 
 
 def _by_blas(

@@ -8,10 +8,9 @@ from opmill_ops.kernels.arithmetic import is_float
 from opmill_ops.kernels.axes import along, cut, resolve_axis, with_axis
 from opmill_ops.kernels.branches import is_differentiating
 from opmill_ops.kernels.gather import check_element_indices, coordinates
-from opmill_ops.modes import Using
 from opmill_ops.op import op
 from opmill_ops.params import Index, Movable, Tensor
-from opmill_ops.trace import guard_index, needs_data, on_gpu, reserve, variable
+from opmill_ops.trace import guard_index, off_gpu, reserve, variable
 
 Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 Where: TypeAlias = tuple[mx.array, ...]
@@ -131,9 +130,7 @@ def _mean(x: mx.array, where: Where, updates: mx.array) -> mx.array:
 
 def _floored_mean(x: mx.array, where: Where, updates: mx.array) -> mx.array:
     """Quotients and remainders are summed apart, in 64 bits, so that nothing overflows."""
-    if on_gpu():
-        needs_data()
-    with Using(mx.cpu):
+    with off_gpu([x, updates, *where]):
         wide = mx.uint64 if x.dtype == mx.uint64 else mx.int64
         old, new = x.astype(wide), updates.astype(wide)
         counts = _counts(old, where)

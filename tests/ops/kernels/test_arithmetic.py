@@ -141,7 +141,7 @@ def test_refusals():
         run_op("add", np.float32([1, 2]), np.float32([1, 2, 3]))
     with pytest.raises(LimitExceeded):
         run_op("add", np.zeros((10**6, 1), np.float32), np.zeros((1, 10**6), np.float32))
-    with pytest.raises(Invalid, match="at least one input"):
+    with pytest.raises(Invalid, match="input 1, which is left empty"):
         run_op("maximum", np.float32([1]), None, 2)
 
 

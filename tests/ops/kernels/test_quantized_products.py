@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from opmill_ops.backend import mx
 from opmill_ops.errors import Invalid
 from tests.ops.kernels.single_node import (
     check_node,
@@ -146,6 +147,15 @@ def nbits_node(rng):
 @seeded(30)
 def test_matmul_nbits(rng):
     tensors, attrs = nbits_node(rng)
+    check_node("com.microsoft.MatMulNBits", tensors, tolerance=1e-4, **attrs)
+
+
+@pytest.mark.parametrize("seed", [0, 27])
+def test_matmul_nbits_of_many_rows_as_cuda_takes_them(seed, monkeypatch):
+    for name in ("on_gpu", "on_cuda"):
+        monkeypatch.setattr(f"opmill_ops.kernels.quantized_matmul.{name}", lambda: True)
+    monkeypatch.delattr(mx, "quantized_matmul")
+    tensors, attrs = nbits_node(np.random.default_rng(seed))
     check_node("com.microsoft.MatMulNBits", tensors, tolerance=1e-4, **attrs)
 
 
