@@ -1,11 +1,14 @@
 """The FastAPI application."""
 
 import asyncio
+import os
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI
+from fastapi.telemetry import TelemetryConfig
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
@@ -35,7 +38,7 @@ class App(FastAPI):
             redirect_slashes=False,
             lifespan=_lifespan,
             middleware=_middleware(context),
-            telemetry={"exclude": lambda scope: is_public(route_path(scope))},
+            telemetry=_telemetry(),
         )
         self.context = context
         self.repository = Repository(context.engine)
@@ -59,6 +62,14 @@ def create_app(settings: Settings | None = None, engine: Engine | None = None) -
     if engine is None:
         settings = settings.model_copy(update={"workers": 1})
     return App(Context(settings, engine or Engine(settings)))
+
+
+def _telemetry() -> TelemetryConfig:
+    """Unless it is off, FastAPI looks for providers on each request, which costs a twentieth."""
+    on = "FASTAPI_OTEL_AUTO_CONFIGURE" in os.environ or "opentelemetry.sdk" in sys.modules
+    return TelemetryConfig(
+        tracing=on, metrics=on, logs=on, exclude=lambda scope: is_public(route_path(scope))
+    )
 
 
 def _middleware(context: Context) -> list[Middleware]:
