@@ -62,8 +62,8 @@ class Settings(BaseSettings):
     """The address to listen on. Any but loopback needs `api_key` or `allow_no_key`."""
     port: int = Field(default=8000, ge=0, le=65535)
     """The port to listen on; 0 picks a free one."""
-    workers: PositiveInt = Field(default_factory=lambda: min(4, max(1, host_cores() // 4)))
-    """Front ends, which all feed the one engine; by default one for four cores, up to 4."""
+    workers: PositiveInt = Field(default_factory=lambda: min(4, 1 + host_cores() // 2))
+    """Front ends for the one engine; by default one more than half the cores, up to 4."""
     device: Literal["auto", "gpu", "cpu"] = "auto"
     """Where requests run unless they say; `auto` is the GPU if there is one."""
     models_dir: Folder = Path("~/.opmill/models")

@@ -29,7 +29,8 @@ from opmill_ops.stepping import profile
 
 # Other models wait while a batch runs, so slow runs make small batches.
 _BATCH_MS = 500
-# A client that has its answer often asks again at once, and a core that has slept is slow to start.
+# A lone client often asks again at once, and a core that has slept is slow to start. Under load the
+# front ends need that core more.
 _AWAKE_SECONDS = 0.002
 
 _resolve_device = cache(resolve_device)
@@ -46,7 +47,7 @@ class Runs(Hub):
         self.tickets: dict[int, Ticket] = {}
         self.queue: Turns[Ticket] = Turns()
         self.runner = Runner(boot.settings.limits, builder=builder)
-        self.run_count = self.batch_count = 0
+        self.run_count = self.batch_count = self._last_batch_size = 0
         self._settings = boot.settings
         self._blame = boot.blame
         self._device = device
@@ -63,7 +64,7 @@ class Runs(Hub):
             if self._flight or self.queue.places or self._has_garbage:
                 self.poll(0)
             else:
-                self.wait(_AWAKE_SECONDS)
+                self.wait(_AWAKE_SECONDS if self._last_batch_size == 1 else 0)
             self._flush()
             self._run(self.queue.take(self._how_many))
             if self._has_garbage:
@@ -232,6 +233,7 @@ class Runs(Hub):
                 self._fail(flight.tickets, error)
             else:
                 self.batch_count += 1
+                self._last_batch_size = len(outcomes)
                 for ticket, outcome in zip(flight.tickets, outcomes, strict=True):
                     self._conclude(ticket, outcome, among=len(outcomes))
         if flight or not successor:
