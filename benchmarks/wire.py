@@ -3,9 +3,11 @@
 The whole tensor is sent back. For two cores on a larger host, put `taskset -c 0,1` in front.
 """
 
+import itertools
 import json
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,6 +34,7 @@ RELU = Table(
 BATCH = Table("batch", "100 small runs, ms", {"gain": ("100 calls", "one /v1/batch")})
 TABLES = (RELU, BATCH)
 
+ROUNDS = 3
 IMAGE = 3 * 224 * 224
 PAYLOADS = ((16, "JSON"), (IMAGE, "JSON"), (IMAGE, "bytes"))
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -89,20 +92,48 @@ def relu_model() -> bytes:
     return onnx.parser.parse_model(text).SerializeToString()
 
 
-def measure_relu(
-    report: Report,
-    options: Options,
-    column: str,
-    server: Server,
-    traffic: Callable[[HostArray, str], Traffic],
-    forms: tuple[str, ...] = ("JSON", "bytes"),
+class Column(NamedTuple):
+    name: str
+    server: Server
+    traffic: Callable[[HostArray, str], Traffic]
+    forms: tuple[str, ...] = ("JSON", "bytes")
+
+
+def measure_row(
+    report: Report, row: str, turns: Mapping[str, Callable[[], Figures]], rounds: int
 ) -> None:
-    for size, form in (payload for payload in PAYLOADS if payload[1] in forms):
-        size = min(size, 1000) if options.tiny else size
-        requests = traffic(tensor(size), form)
-        for connections in (1, 32):
-            take = partial(throughput, server, requests, connections, options.duration(5))
-            report.measure(RELU, f"{size:,} floats, {form}, {connections} at once", column, take)
+    """The servers take turns, and each keeps its best, since a shared host's speed drifts."""
+    taken: dict[str, list[Figures]] = {column: [] for column in turns}
+    for _ in range(rounds):
+        for column, take in turns.items():
+            with report.attempt(f"{row} / {column}"):
+                taken[column].append(take())
+    for column, figures in taken.items():
+        report.measure(RELU, row, column, partial(best_of, figures))
+
+
+def best_of(rounds: list[Figures]) -> Figures:
+    best = max(rounds, key=lambda figures: figures["requests/s"])
+    return best | {"each": [round(figures["requests/s"]) for figures in rounds]}
+
+
+def turn(server: Server, traffic: Traffic, connections: int, seconds: float) -> Figures:
+    with server.running():
+        return throughput(server, traffic, connections, seconds)
+
+
+def measure_relu(report: Report, options: Options, columns: list[Column]) -> None:
+    for column in columns:
+        column.server.pause()
+    for (size, form), connections in itertools.product(PAYLOADS, (1, 32)):
+        x, seconds = tensor(min(size, 1000) if options.tiny else size), options.duration(2)
+        turns = {
+            name: partial(turn, server, traffic(x, form), connections, seconds)
+            for name, server, traffic, forms in columns
+            if form in forms
+        }
+        row = f"{x.size:,} floats, {form}, {connections} at once"
+        measure_row(report, row, turns, 1 if options.tiny else ROUNDS)
 
 
 def hundred_runs(server: Server, together: bool, seconds: float) -> Figures:
@@ -122,34 +153,40 @@ def hundred_runs(server: Server, together: bool, seconds: float) -> Figures:
         return median_of(lambda: elapsed_ms(send), seconds)
 
 
-def measure_opmill(report: Report, options: Options) -> None:
-    with Opmill("wire", "cpu") as server:
-        server.wait_until_ready()
-        if options.wants_table(BATCH.name):
-            for column, together in (("100 calls", False), ("one /v1/batch", True)):
-                take = partial(hundred_runs, server, together, options.duration(2))
-                report.measure(BATCH, "Relu of 16 floats", column, take)
-        if options.wants_table(RELU.name):
-            measure_relu(report, options, "opmill /v1", server, partial(run_traffic, "/v1/run"))
-            server.upload("relu", relu_model())
-            measure_relu(report, options, "opmill /v2", server, inference_traffic)
+def opmill_columns(report: Report, options: Options, stack: ExitStack) -> list[Column]:
+    server = stack.enter_context(Opmill("wire", "cpu"))
+    server.wait_until_ready()
+    if options.wants_table(BATCH.name):
+        for column, together in (("100 calls", False), ("one /v1/batch", True)):
+            take = partial(hundred_runs, server, together, options.duration(2))
+            report.measure(BATCH, "Relu of 16 floats", column, take)
+    server.upload("relu", relu_model())
+    return [
+        Column("opmill /v1", server, partial(run_traffic, "/v1/run")),
+        Column("opmill /v2", server, inference_traffic),
+    ]
 
 
-def measure_peer(report: Report, options: Options, name: str, peer: Peer) -> None:
+def peer_column(name: str, peer: Peer, stack: ExitStack) -> Column:
     python = python_with(name.lower(), *peer.requirements)
     command = [str(python), "-m", f"benchmarks.peers.{name.lower()}_relu"]
     # Triton embeds Python, and must find this interpreter's library before the system's.
     environment = {"LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR")}
-    with Server(command, peer.ready_path, environment) as server:
-        server.wait_until_ready()
-        measure_relu(report, options, name, server, peer.traffic, peer.forms)
+    server = stack.enter_context(Server(command, peer.ready_path, environment))
+    server.wait_until_ready()
+    return Column(name, server, peer.traffic, peer.forms)
 
 
 def run(report: Report, options: Options) -> None:
-    if options.wants_peer("opmill"):
-        with report.attempt("opmill"):
-            measure_opmill(report, options)
-    for name, peer in PEERS.items():
-        if options.wants_peer(name.lower()) and options.wants_table(RELU.name):
-            with report.attempt(name):
-                measure_peer(report, options, name, peer)
+    with ExitStack() as stack:
+        columns: list[Column] = []
+        if options.wants_peer("opmill"):
+            with report.attempt("opmill"):
+                columns += opmill_columns(report, options, stack)
+        if not options.wants_table(RELU.name):
+            return
+        for name, peer in PEERS.items():
+            if options.wants_peer(name.lower()):
+                with report.attempt(name):
+                    columns.append(peer_column(name, peer, stack))
+        measure_relu(report, options, columns)
