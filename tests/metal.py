@@ -60,6 +60,7 @@ class MetalCheck:
         self.runner = Runner(LIMITS, compile_at_once=True)
         self.refusals = []
         self.primitives = 0
+        self._is_for_gpu = True
         with fusion.fusing(False):
             pass
         monkeypatch.setattr(mx, "gpu", mx.cpu)
@@ -70,7 +71,12 @@ class MetalCheck:
         for name in ("eval", "async_eval"):
             monkeypatch.setattr(mx, name, self._unmixed(getattr(mx, name)))
         monkeypatch.setattr(mx, "compile", self._inspected)
-        monkeypatch.setattr(plan, "fusing", lambda enabled: fusion.fusing(False))
+        monkeypatch.setattr(plan, "fusing", self._fusing)
+
+    def _fusing(self, enabled):
+        """Only a GPU's plans are fused. The body of a loop that has left it has CPU plans."""
+        self._is_for_gpu = enabled
+        return fusion.fusing(False)
 
     def _unmixed(self, evaluate):
         def checked(*trees):
@@ -82,6 +88,9 @@ class MetalCheck:
         return checked
 
     def _inspected(self, function):
+        if not self._is_for_gpu:
+            return function
+
         def call(arrays):
             results = function(arrays)
             before = self.primitives

@@ -158,7 +158,7 @@ def test_health_answers_while_a_large_tensor_is_worked_on(client, monkeypatch, m
     assert health == [200]
 
 
-def test_opentelemetry_gets_a_span_for_a_run_and_none_for_health(client, monkeypatch):
+def test_opentelemetry_gets_a_span_for_a_run_and_none_for_health(request, monkeypatch):
     sdk = pytest.importorskip("opentelemetry.sdk.trace")
     from opentelemetry.sdk.trace.export import SimpleSpanProcessor
     from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -166,6 +166,8 @@ def test_opentelemetry_gets_a_span_for_a_run_and_none_for_health(client, monkeyp
     provider, exporter = sdk.TracerProvider(), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     monkeypatch.setattr("opentelemetry.trace.get_tracer_provider", lambda: provider)
+    # An app traces only if the SDK is there when it is made.
+    client = request.getfixturevalue("client")
     client.get("/health/live")
     reply = ok(client.post("/v1/run", json=RELU, headers={"traceparent": f"00-{7:032}-{1:016}-01"}))
     wait_until(exporter.get_finished_spans)
