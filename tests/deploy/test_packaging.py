@@ -82,7 +82,9 @@ def test_what_uv_run_picks_has_wheels_for_apple_silicon(tmp_path, pytestconfig):
     export = [UV, "export", "--group=dev", "--all-extras", "--no-hashes", "--no-emit-project"]
     pins = run(*export, "--python", sys.executable, cwd=tmp_path)
     for python in ("3.11", "3.12", "3.13", "3.14"):
-        found = mlx_packages(tmp_path, pins, "aarch64-apple-darwin", python, "--no-deps")
+        # Offline, so that a release in between can't change what the index lists.
+        options = ("--no-deps", "--offline")
+        found = mlx_packages(tmp_path, pins, "aarch64-apple-darwin", python, *options)
         assert found == {"mlx", "mlx-metal"}
 
 
