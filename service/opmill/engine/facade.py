@@ -5,8 +5,9 @@ import math
 import pickle
 import secrets
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Sequence
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
@@ -28,7 +29,7 @@ from opmill.faults import Overloaded
 from opmill.settings import Settings
 from opmill.store.manifest import Reference
 from opmill.store.pipelines import called_models
-from opmill_ops.errors import DeadlineExceeded, OpmillError
+from opmill_ops.errors import DeadlineExceeded, NotFound, OpmillError
 
 # The event loop's timers count whole milliseconds, and so can be early.
 _TIMER_SLACK = 0.01
@@ -87,8 +88,7 @@ class Engine(Management):
     async def run(self, request: RunRequest) -> RunResult:
         order, nbytes = self._order(request, "profile" if request.profile else "run")
         self.check_room(nbytes)
-        result: RunResult = await self._link.call(WORK, order, nbytes, order.deadline)
-        return result
+        return await self._result(request, self._link.call(WORK, order, nbytes, order.deadline))
 
     async def batch(self, requests: Sequence[RunRequest]) -> list[RunResult | OpmillError]:
         """Evaluate the runs together. One that fails, fails alone."""
@@ -98,7 +98,13 @@ class Engine(Management):
         ]
         self.check_room(sum(nbytes for _, nbytes in orders), len(orders))
         calls = [self._link.call(WORK, order, nbytes, order.deadline) for order, nbytes in orders]
-        results = await asyncio.gather(*calls, return_exceptions=True)
+        results = await asyncio.gather(
+            *(
+                self._result(request, call) if request.follows_newest else call
+                for request, call in zip(requests, calls, strict=True)
+            ),
+            return_exceptions=True,
+        )
         return cast("list[RunResult | OpmillError]", results)
 
     async def stream(self, request: RunRequest) -> AsyncGenerator[StreamedStep, None]:
@@ -153,6 +159,14 @@ class Engine(Management):
                 deadline = time.monotonic() + 1
                 self._statistics = await self._link.call(CONTROL, Signal.STATISTICS, 0, deadline)
         return self._statistics
+
+    async def _result(self, request: RunRequest, call: Awaitable[RunResult]) -> RunResult:
+        try:
+            return await call
+        except NotFound:
+            if not request.follows_newest:
+                raise
+        return await self.run(replace(request, version=None, follows_newest=False))
 
     def _order(
         self,

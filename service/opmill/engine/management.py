@@ -7,6 +7,7 @@ folder, and only one that loads is committed.
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,7 @@ class Management:
         if info is None or known != state:
             if (description := self._descriptions.get(revision.key)) is None:
                 return await self.load(name, version, retry=False)
-            info = self._info(revision, description)
+            info = replace(self._info(revision, description), follows_newest=version is None)
             _keep(self._infos, (name, version), (state, info))
         return info
 
@@ -82,7 +83,14 @@ class Management:
         """`retry` tries again although the model failed to load a moment ago."""
         self._catalog.refresh()
         revision = self._catalog.resolve(name, version)
-        return self._info(revision, await self._load(Load(revision, retry)))
+        try:
+            description = await self._load(Load(revision, retry))
+        except NotFound:
+            self._catalog.refresh()
+            if self._catalog.resolve(name, version).key == revision.key:
+                raise
+            return await self.load(name, version, retry=retry)  # it was replaced meanwhile
+        return replace(self._info(revision, description), follows_newest=version is None)
 
     async def unload(self, name: str) -> None:
         """Free its memory. It loads again on demand."""

@@ -1,7 +1,7 @@
 """What routes give to the engine and get back."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
@@ -35,6 +35,8 @@ class RunRequest:
     seed: int | None = None
     timeout_ms: float | None = None
     profile: bool = False
+    follows_newest: bool = False
+    """The client named no version, so a newer one will do if `version` has been deleted."""
 
 
 class RunResult(NamedTuple):
@@ -91,6 +93,8 @@ class ModelInfo:
     inputs: Mapping[str, Declared]
     outputs: Mapping[str, Declared]
     details: Mapping[str, Any]
+    follows_newest: bool = field(default=False, compare=False)
+    """It was asked for without a version."""
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,7 @@ def decode_request(
         inputs,
         model=model.name,
         version=model.version,
+        follows_newest=model.follows_newest,
         # Asking for all of them in any order is one program, and so can share batches.
         outputs=sorted(names) if len(names) < len(signature.outputs) else None,
         device=options.device,
@@ -124,7 +125,7 @@ def encode_reply(inference: Inference, result: RunResult) -> list[bytes | memory
         else:
             output["data"] = _as_json(array.ravel())
         outputs.append(output)
-    reply = {"model_name": inference.run.model, "model_version": str(inference.run.version)}
+    reply = {"model_name": inference.run.model, "model_version": str(result.version)}
     if inference.id is not None:
         reply["id"] = inference.id
     return [orjson.dumps({**reply, "outputs": outputs}), *blocks]

@@ -50,20 +50,20 @@ class _Known(NamedTuple):
 class Repository:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._known: dict[tuple[str, int], _Known] = {}
+        self._known: dict[tuple[str, int | None], _Known] = {}
 
     async def find(self, name: str, version: int | None = None) -> Signature:
         override = self._read_override(name)
         if override and override.is_unloaded:
             raise NotFound(f"{quote(name)} was unloaded. Load it to use it.", "model_not_found")
         model = await self._engine.describe(name, version)
-        known, now = self._known.get((name, model.version)), time.monotonic()
+        known, now = self._known.get((name, version)), time.monotonic()
         is_current = known and known.signature.model is model and known.override == override
         if not (known and is_current and now < known.expires):
             if len(self._known) >= _SIGNATURES_KEPT:
                 self._known.clear()
             known = _Known(_signature(model, override), override, now + _TRUST_SECONDS)
-            self._known[name, model.version] = known
+            self._known[name, version] = known
         return known.signature
 
     async def index(self) -> list[dict[str, str]]:

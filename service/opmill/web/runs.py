@@ -65,6 +65,7 @@ def decode_run(spec: Run, model: ModelInfo | None, limits: Limits) -> RunRequest
         run.gradients = Gradients(spec.gradients.of, tuple(spec.gradients.wrt))
     if model:
         run.model, run.version = model.name, model.version
+        run.follows_newest = model.follows_newest
     elif isinstance(spec, PipelineRun):
         limits.check("max_steps", len(spec.steps), "The pipeline has {} steps")
         run.steps = spec.steps
@@ -84,7 +85,7 @@ def encode_result(decoded: Decoded, result: RunResult, started: float) -> dict[s
     if result.profile is not None:
         reply["profile"] = result.profile
     if decoded.run.model is not None:
-        reply["model"], reply["version"] = decoded.run.model, decoded.run.version
+        reply["model"], reply["version"] = decoded.run.model, result.version
     reply["device"], reply["batch_size"] = result.device, result.batch_size
     reply["timing"] = timing_of(result, decoded.decode_ms, encoding_from, started)
     return reply

@@ -81,6 +81,20 @@ async def test_replacing_a_model_under_load_fails_no_request(engine):
     await clients
 
 
+async def test_a_run_of_the_newest_outlives_the_version_that_it_was_decoded_for(engine):
+    await upload(engine, "plus", adder(1))
+    newest, named = (
+        RunRequest({"x": ONE}, model="plus", version=1, follows_newest=info.follows_newest)
+        for info in [await engine.describe("plus"), await engine.describe("plus", 1)]
+    )
+    await upload(engine, "plus", adder(2))
+    await engine.delete("plus", 1)
+    in_batch, refusal = await engine.batch([newest, named])
+    for result in (in_batch, await engine.run(newest)):
+        assert (result.version, result.outputs["y"]) == (2, 3)
+    assert isinstance(refusal, NotFound)
+
+
 async def test_saved_pipelines_follow_the_newest_version_unless_pinned(engine):
     await upload(engine, "plus", adder(1))
     scale = {"op": "mul", "inputs": ["_", "scale"]}
